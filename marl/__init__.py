@@ -1,0 +1,42 @@
+"""Multi-agent reinforcement learning on TorchRL, for studying how agents learn to communicate."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from marl.algorithms.base import Algorithm, Learner
+    from marl.api import evaluate, load, make_env, resume, train
+    from marl.envs.game import Agents, Game, Step
+    from marl.errors import UserError
+    from marl.randomness import Random
+    from marl.runs.folder import Run
+
+__all__ = [
+    "Agents",
+    "Algorithm",
+    "Game",
+    "Learner",
+    "Random",
+    "Run",
+    "Step",
+    "UserError",
+    "evaluate",
+    "load",
+    "make_env",
+    "resume",
+    "train",
+]
+
+_HOMES = ("errors", "randomness", "envs.game", "algorithms.base", "runs.folder", "api")
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, because torch takes seconds to load and `marl --help` should not.
+    for home in _HOMES if name in __all__ else ():
+        if name in vars(module := importlib.import_module(f"marl.{home}")):
+            return getattr(module, name)
+    raise AttributeError(f"module 'marl' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

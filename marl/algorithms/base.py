@@ -1,0 +1,157 @@
+"""What an algorithm supplies to the training loop: a loss, and how to draw minibatches for it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from marl.envs.contract import Contract, Group
+from marl.errors import UserError
+from marl.nets.actor import Actor
+from marl.nets.encoder import Encoder
+from marl.nets.heads import Style
+from marl.nets.models import GRU, MLP
+from marl.nets.policy import Policy
+from marl.randomness import Random
+from marl.settings import Count, Fraction, Positive, Settings
+
+
+class Algorithm(Settings):
+    """An algorithm's settings. Annotated class attributes are its config keys."""
+
+    steps: Count = 32
+    """Steps of every env between updates."""
+    gamma: Fraction = 0.99
+    lr: Positive = 1e-3
+    critic_lr: Positive | None = None
+    """By default the same as `lr`."""
+    max_grad_norm: Positive = 1.0
+    """For each seed, and for its actors apart from its critic."""
+    anneal_frames: Count | None = None
+    """Learning rates fall linearly to a tenth over this many frames. No schedule depends on `frames`, so a
+    run that is resumed for longer equals one that was long from the start."""
+
+    style: ClassVar[Style] = "stochastic"
+
+    def refusal(self, contract: Contract) -> str | None:
+        """Why this algorithm cannot train such an env, if it cannot."""
+        return None
+
+    def make_policy(self, rng: Random, contract: Contract, model: MLP) -> Policy:
+        if reason := self.refusal(contract):
+            raise UserError(f"{type(self).__name__} cannot train this task: {reason}")
+        return Policy(rng, contract, model, self.style)
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> "Learner":
+        raise NotImplementedError
+
+    def lr_scale(self, frames: int) -> float:
+        return 1 - 0.9 * min(1, frames / self.anneal_frames) if self.anneal_frames else 1.0
+
+
+class Learner:
+    """An algorithm at work on a stack of seeds.
+
+    Attributes:
+        loss: a `LossModule` from a minibatch to a TensorDict `[stack]`. The loop minimises the entries whose
+            names start with `loss_`, and logs them all.
+        networks: everything to save. The loop trains `actor` at `lr` and whatever else requires a gradient
+            at `critic_lr`. Each tensor in it has the leading `member` dimension of `nets.stacking`.
+    """
+
+    loss: nn.Module
+
+    def __init__(self, algo: Algorithm, policy: Policy, **networks: nn.Module) -> None:
+        self.policy = policy
+        self.contract = policy.contract
+        self.networks = nn.ModuleDict({"actor": policy.module, **networks})
+        self.sequence_length = _sequence_length(algo, policy)
+        self._memories: dict[str, Tensor] = {}
+
+    def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
+        """What to take gradient steps on after a new batch `[stack, env, time]`, whose storage is reused."""
+        raise NotImplementedError
+
+    def after_step(self) -> None:
+        """Called after each gradient step."""
+
+    def before_collecting(self, frames: int) -> None:
+        """Called with the frames so far, for schedules."""
+
+    def track(self, batch: TensorDict) -> None:
+        """Update the statistics that observations are normalised with."""
+        if self.policy.model.normalise:
+            for module in self.networks.modules():
+                if isinstance(module, Encoder | Actor):
+                    module.track(batch)
+
+    @torch.no_grad()
+    def remember(self, batch: TensorDict, encoders: list[Encoder]) -> None:
+        """Give a new batch the memories of encoders that did not run during the rollout, such as a critic's."""
+        for encoder in encoders:
+            if encoder.memory is not None:
+                name = ".".join(encoder.memory_key)
+                self._memories[name] = encoder.remember(batch, self._memories.get(name))
+
+    def sequences(self, batch: TensorDictBase) -> TensorDictBase:
+        """The batch cut into the pieces that minibatches are made of: `[stack, sequence, time]`."""
+        return batch.reshape(len(batch), -1, self.sequence_length)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"networks": self.networks.state_dict(), "memories": self._memories}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.networks.load_state_dict(state["networks"])
+        device = next(self.networks.parameters()).device
+        self._memories = {name: memory.to(device) for name, memory in state["memories"].items()}
+
+
+def _sequence_length(algo: Algorithm, policy: Policy) -> int:
+    turns = len(policy.contract.turns) or 1
+    if algo.steps % turns:
+        raise UserError(f"algo.steps must be whole rounds of this game's {turns} turns, got {algo.steps}.")
+    if not isinstance(policy.model, GRU):
+        return turns
+    length = policy.model.sequence_length or algo.steps
+    if algo.steps % length:
+        raise UserError(f"model.sequence_length ({length}) must divide algo.steps ({algo.steps}).")
+    return length
+
+
+def take(sequences: TensorDictBase, index: Tensor) -> TensorDictBase:
+    """From `[stack, sequence, time]`, each seed's own sequences `index[stack, n]`."""
+    stack, count, length = sequences.batch_size
+    flat = (index + count * torch.arange(stack, device=index.device)[:, None]).flatten()
+    return sequences.apply(
+        lambda x: x.flatten(0, 1).index_select(0, flat).unflatten(0, index.shape),
+        batch_size=(*index.shape, length),
+    )
+
+
+def turns_of(policy: Policy, group: Group, shift: int = 0) -> slice:
+    """The time steps of a sequence at which `group` may act, or with `shift=1` those just before."""
+    turns = policy.turns
+    if turns.count(group.name) != 1:
+        return slice(None)
+    return slice((turns.index(group.name) - shift) % len(turns), None, len(turns))
+
+
+def at(batch: TensorDictBase, steps: slice) -> TensorDictBase:
+    return batch if steps == slice(None) else batch[:, :, steps]
+
+
+def spread(values: Tensor, steps: slice, length: int) -> Tensor:
+    """The inverse of `at` for a tensor, with zeros at the other steps."""
+    if steps == slice(None):
+        return values
+    full = values.new_zeros((*values.shape[:2], length, *values.shape[3:]))
+    full[:, :, steps] = values
+    return full
+
+
+def agent_mean(values: Tensor, active: Tensor) -> Tensor:
+    """`[stack, ..., agent]` to `[stack, agent]`: each agent's mean over the steps at which it acted."""
+    total = torch.where(active, values, 0).flatten(1, -2).sum(1)
+    return total / active.flatten(1, -2).sum(1).clamp_min(1)

@@ -1,0 +1,128 @@
+"""What off-policy algorithms share: a replay buffer and target networks."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+import torch
+from pydantic import Field
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from marl.algorithms.base import Algorithm, Learner, take
+from marl.errors import UserError
+from marl.nets.encoder import Encoder
+from marl.nets.policy import Policy
+from marl.randomness import Random
+from marl.settings import Count, Natural
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class OffPolicy(Algorithm):
+    steps: Count = 8
+    updates: Count = 8
+    """Gradient steps after each rollout."""
+    batch_size: Count = 256
+    """Frames in a minibatch, rounded up to whole sequences."""
+    buffer_size: Count = 100_000
+    """Frames kept, for each seed. Every `last` checkpoint holds them."""
+    warmup_frames: Natural = 2_000
+    """Frames collected before the first update."""
+    tau: Annotated[float, Field(gt=0, le=1)] = 0.01
+    """How far target networks move to the trained ones at each gradient step."""
+
+
+class Replay:
+    """A ring of sequences `[stack, slot, time]` on the batch's device.
+
+    TorchRL's replay buffers draw one set of indices from one generator. Here each seed draws its own.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.written = 0
+        self._slots: TensorDictBase | None = None
+
+    def __len__(self) -> int:
+        return min(self.written, self.capacity)
+
+    def extend(self, sequences: TensorDictBase) -> None:
+        stack, count, length = sequences.batch_size
+        if self._slots is None:
+            self._slots = sequences.new_zeros(stack, self.capacity, length)
+        start = self.written % self.capacity
+        fits = min(count, self.capacity - start)
+        self._slots[:, start : start + fits] = sequences[:, :fits]
+        if fits < count:
+            self._slots[:, : count - fits] = sequences[:, fits:]
+        self.written += count
+
+    def sample(self, rng: Random, count: int) -> TensorDictBase:
+        return take(self._slots, rng.integers(len(self), count))
+
+    def state_dict(self) -> dict[str, Any]:
+        filled = {} if self._slots is None else self._slots[:, : len(self)].to_dict()
+        return {"written": self.written, "slots": filled}
+
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+        self.written, self._slots = 0, None
+        if state["slots"]:
+            self.extend(TensorDict(state["slots"], batch_size=state["slots"]["is_init"].shape[:3]).to(device))
+        self.written = state["written"]
+
+
+def target_of(network: Network) -> Network:
+    return copy.deepcopy(network).requires_grad_(False)
+
+
+class OffPolicyLearner(Learner):
+    """A network called `target_x` follows the one called `x`.
+
+    Recurrent networks start each sequence from the memory that was stored with it (Kapturowski et al. 2019).
+    A minibatch holds `noise_key`, from which `minibatch_noise` makes the loss's random numbers.
+    """
+
+    def __init__(self, algo: OffPolicy, policy: Policy, num_envs: int, **networks: nn.Module) -> None:
+        super().__init__(algo, policy, **networks)
+        self._settings = algo
+        if algo.buffer_size < max(num_envs * algo.steps, algo.warmup_frames):
+            raise UserError(
+                f"algo.buffer_size ({algo.buffer_size}) must hold at least one rollout, num_envs * algo.steps = "
+                f"{num_envs * algo.steps} frames, and algo.warmup_frames ({algo.warmup_frames})."
+            )
+        self.replay = Replay(-(-algo.buffer_size // self.sequence_length))
+        followed = [name for name in self.networks if f"target_{name}" in self.networks]
+        self._sources: list[Tensor] = [p for name in followed for p in self.networks[name].parameters()]
+        self._targets: list[Tensor] = [
+            p for name in followed for p in self.networks[f"target_{name}"].parameters()
+        ]
+        self.offline_encoders: list[Encoder] = []
+        """The encoders whose memory the rollout does not record."""
+
+    def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
+        algo, length = self._settings, self.sequence_length
+        batch = batch.exclude(*(key for key in self.policy.extras if key[1:] != ("memory",)))
+        self.track(batch)
+        self.remember(batch, self.offline_encoders)
+        self.replay.extend(self.sequences(batch))
+        if len(self.replay) * length >= algo.warmup_frames:
+            for _ in range(algo.updates):
+                minibatch = self.replay.sample(rng, -(-algo.batch_size // length))
+                yield minibatch.set("noise_key", rng.bits(1, 1).expand(minibatch.batch_size))
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        torch._foreach_lerp_(self._targets, self._sources, self._settings.tau)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"replay": self.replay.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.replay.load_state_dict(state["replay"], self._sources[0].device)
+
+
+def minibatch_noise(minibatch: TensorDictBase) -> Random:
+    """Random numbers for a loss, one row per seed."""
+    return Random(minibatch["noise_key"][:, 0, 0])

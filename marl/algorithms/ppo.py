@@ -1,0 +1,176 @@
+"""MAPPO (Yu et al. 2022) and IPPO (de Witt et al. 2020), on TorchRL's `MAPPOLoss` and `MultiAgentGAE`.
+
+Departures from the MAPPO paper: the central critic is one network with an output per agent, so it serves
+unlike groups and unshared rewards; the value loss is a plain squared error.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.objectives.multiagent import MAPPOLoss
+from torchrl.objectives.value import MultiAgentGAE
+
+from marl.algorithms.base import Algorithm, Learner, agent_mean, at, spread, take, turns_of
+from marl.errors import UserError
+from marl.nets.critics import CentralCritic, Critic, LocalCritics
+from marl.nets.normalisers import RunningMoments
+from marl.nets.policy import Policy
+from marl.randomness import Random
+from marl.settings import Count, Fraction, NonNegative
+
+
+class MAPPO(Algorithm):
+    """PPO with a central critic."""
+
+    epochs: Count = 4
+    minibatches: Count = 4
+    clip: Fraction = 0.2
+    gae_lambda: Fraction = 0.9
+    entropy: NonNegative = 0.01
+    """The weight of the entropy bonus."""
+    normalise_values: bool = True
+    """Whether the critic predicts returns standardised by running statistics."""
+
+    critic: ClassVar[type[CentralCritic | LocalCritics]] = CentralCritic
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
+        return PPOLearner(self, rng, policy, num_envs)
+
+
+class IPPO(MAPPO):
+    """PPO with critics that see only their own agent's observation."""
+
+    critic = LocalCritics
+
+
+class _Values(TensorDictModuleBase):
+    """A critic as TorchRL's losses call it."""
+
+    def __init__(self, critic: Critic) -> None:
+        super().__init__()
+        self.critic = critic
+        self.in_keys, self.out_keys = [], ["state_value"]
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        return batch.set("state_value", self.critic(self.critic.perceive(batch)).unsqueeze(-1))
+
+
+class TeamPPOLoss(MAPPOLoss):
+    """`MAPPOLoss` for all groups at once, reduced per seed over the steps at which each agent acted.
+
+    A minibatch holds `advantage` and `value_target`, `[stack, sequence, time, agent, 1]`, and
+    `action_log_prob` and `active` without the last dimension.
+    """
+
+    def __init__(self, policy: Policy, critic: Critic, clip: float, entropy: float) -> None:
+        # TorchRL's own normalisation of advantages and values would pool the seeds; the learner does both.
+        super().__init__(
+            policy,
+            _Values(critic),
+            clip_epsilon=clip,
+            entropy_coeff=entropy,
+            loss_critic_type="l2",
+            normalize_advantage=False,
+            log_explained_variance=False,
+            functional=False,
+            reduction="none",
+        )
+        self.set_keys(sample_log_prob="action_log_prob")
+
+    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+        log_prob, entropy = self._evaluate(minibatch)
+        minibatch = minibatch.copy().update({"new_log_prob": log_prob, "entropy": entropy})
+        terms = super().forward(minibatch)
+        active = minibatch["active"]
+        log_ratio = log_prob.detach() - minibatch["action_log_prob"]
+        out = {
+            "loss_policy": agent_mean(terms["loss_objective"], active).mean(1),
+            "loss_entropy": agent_mean(terms["loss_entropy"], active).mean(1),
+            "loss_critic": terms["loss_critic"].flatten(1).mean(1),
+            "entropy": agent_mean(entropy.detach(), active).mean(1),
+            "kl": agent_mean(log_ratio.expm1() - log_ratio, active).mean(1),
+        }
+        return TensorDict(out, batch_size=minibatch.shape[:1])
+
+    def _evaluate(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        policy, length = self.actor_network, minibatch.shape[2]
+        log_probs, entropies = [], []
+        for actor in policy.actors:
+            steps = turns_of(policy, actor.group)
+            own = at(minibatch.select(actor.group.name, "is_init"), steps)
+            joint = actor(own)
+            log_probs.append(spread(joint.log_prob(own), steps, length))
+            entropies.append(spread(joint.entropy(), steps, length))
+        return torch.where(minibatch["active"], torch.cat(log_probs, -1), 0), torch.cat(entropies, -1)
+
+    # TorchRL's hooks for a custom distribution. It only hands the "distribution" back to ask for its entropy.
+    def _get_cur_log_prob(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor, bool]:
+        return minibatch["new_log_prob"], minibatch["entropy"], False
+
+    def _get_entropy(self, entropy: Tensor, adv_shape: torch.Size) -> Tensor:
+        return entropy.unsqueeze(-1)
+
+
+class PPOLearner(Learner):
+    def __init__(self, algo: MAPPO, rng: Random, policy: Policy, num_envs: int) -> None:
+        self.algo = algo
+        self.critic = algo.critic(rng.fork("critic"), policy.contract, policy.model, with_actions=False)
+        self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, decay=0.95)
+        super().__init__(algo, policy, critic=self.critic, returns=self.returns)
+        self.loss = TeamPPOLoss(policy, self.critic, algo.clip, algo.entropy)
+        self.gae = MultiAgentGAE(
+            gamma=algo.gamma, lmbda=algo.gae_lambda, value_network=None, device=rng.device
+        )
+        if algo.minibatches > (count := num_envs * algo.steps // self.sequence_length):
+            raise UserError(
+                f"algo.minibatches is {algo.minibatches}, but a batch has only {count} sequences of "
+                f"{self.sequence_length} steps. Lower it, or raise num_envs."
+            )
+
+    def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
+        sequences = self.sequences(self.with_targets(batch))
+        for _ in range(self.algo.epochs):
+            for index in rng.permutation(sequences.shape[1]).tensor_split(self.algo.minibatches, 1):
+                yield take(sequences, index)
+        # Only now, so that the update starts from the very policy that collected the batch.
+        self.track(batch)
+
+    @torch.no_grad()
+    def with_targets(self, batch: TensorDict) -> TensorDictBase:
+        """What the loss needs. GAE runs through every step, so an agent is credited for rewards after its turn."""
+        contract, critic = self.contract, self.critic
+        batch = batch.copy()
+        self.remember(batch, critic.encoders)
+        terminated = contract.terminated(batch)
+        signals = {
+            "state_value": self.returns.denormalise(critic(critic.perceive(batch))),
+            ("next", "state_value"): self.returns.denormalise(critic(critic.perceive_next(batch))),
+            ("next", "reward"): contract.team(batch["next"], "reward"),
+            ("next", "terminated"): terminated,
+            ("next", "done"): terminated | batch["next", "done"],
+        }
+        estimates = self.gae(
+            TensorDict({key: x.unsqueeze(-1) for key, x in signals.items()}, batch.batch_size)
+        )
+        target = estimates["value_target"].squeeze(-1)
+        if self.algo.normalise_values:
+            self.returns.update(target)
+        active = contract.team(batch, "active")
+        return batch.exclude("next").update(
+            {
+                "advantage": standardise(estimates["advantage"].squeeze(-1), active).unsqueeze(-1),
+                "value_target": self.returns.normalise(target).unsqueeze(-1),
+                "action_log_prob": contract.team(batch, "action_log_prob"),
+                "active": active,
+            }
+        )
+
+
+def standardise(advantage: Tensor, active: Tensor) -> Tensor:
+    """`[stack, env, time, agent]`, for each seed and agent apart, over the steps at which the agent acted."""
+    centred = advantage - agent_mean(advantage, active)[:, None, None]
+    return centred / (agent_mean(centred.square(), active)[:, None, None].sqrt() + 1e-6)

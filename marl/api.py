@@ -1,0 +1,138 @@
+"""The Python interface. Keyword arguments are the config keys of the command line."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from marl.config.choices import GROUPS, register
+from marl.config.compose import compose
+from marl.config.schema import RunConfig, Seed, build_section, describe_task
+from marl.envs.game import Split
+from marl.envs.guard import GuardMode
+from marl.envs.tasks import open_env
+from marl.errors import UserError
+from marl.language.interventions import Intervention
+from marl.nets.policy import Policy
+from marl.runs.folder import Run
+from marl.settings import Count, checked
+from marl.training import launch
+from marl.training.device import choose_device
+from marl.training.trained import load_policy, play
+
+Path = str | os.PathLike[str]
+
+
+def make_env(
+    task: Any,
+    num_envs: int = 1,
+    *,
+    device: str = "cpu",
+    seed: int = 0,
+    split: Split = "train",
+    guard: GuardMode = "strict",
+    **options: Any,
+) -> EnvBase:
+    """A batch of TorchRL envs behind the action guard.
+
+    Args:
+        task: a name as for `task=` on the command line, a `Game`, or a function `num_envs -> EnvBase`.
+        options: the task's config keys, such as `vocab_size=16`.
+    """
+    env = open_env(
+        _task(task, options),
+        checked("num_envs", num_envs, Count),
+        choose_device(str(device))[0],
+        checked("split", split, Split),
+        checked("guard", guard, GuardMode),
+    )
+    env.set_seed(checked("seed", seed, Seed))
+    return env
+
+
+def train(task: Any = "referential", algo: Any = "mappo", **config: Any) -> Any:
+    """Train, and return the `Run`; with `seeds=[...]`, a list of them.
+
+    Args:
+        task: as for `make_env`.
+        algo: a name, or an `Algorithm`.
+        config: any config key. Reach into a section with a dict, `eval={"episodes": 100}`, or with dots,
+            `**{"task.vocab_size": 8}`.
+    """
+    typed = RunConfig.from_dict(_config({"task": task, "algo": algo, **config}))
+    runs = launch.start(typed)
+    return runs if typed.seeds else runs[0]
+
+
+def resume(run: Path, **changes: Any) -> Any:
+    """Continue a run exactly, and return it; for a folder of seeds, a list of them.
+
+    Args:
+        changes: `frames` (the new total), `device`, `progress`, or the `task` if the run cannot import it.
+    """
+    if "task" in changes:
+        changes["task"] = _task(changes["task"], {})
+    runs = launch.resume(run, changes)
+    return runs[0] if runs[0].dir == Run(run).dir else runs
+
+
+def load(run: Path, checkpoint: str = "best", device: str = "cpu") -> Policy:
+    """The policy of a run's `best` or `last` checkpoint: a TensorDictModule that acts greedily."""
+    return load_policy(run, checkpoint, str(device))
+
+
+def evaluate(
+    policy: Policy,
+    episodes: int | None = None,
+    *,
+    seed: int | None = None,
+    intervene: Intervention | None = None,
+    task: Any = None,
+) -> dict[str, float]:
+    """Greedy `return`, `length` and, where the task defines it, `success`, on test episodes.
+
+    With the defaults this repeats the final evaluation of the policy's run.
+
+    Args:
+        intervene: `mute` or `shuffle` the messages.
+        task: another task with the same specs.
+    """
+    return play(policy, episodes, seed, intervene, None if task is None else _task(task, {}))[0]
+
+
+def _task(task: Any, options: Mapping[str, Any]) -> Any:
+    return build_section(
+        _config({"task": task} | {f"task.{key}": value for key, value in options.items()}), "task"
+    )
+
+
+def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Hydra picks the named choices; Python values are laid over the result without passing its grammar."""
+    choices, nodes, values = [], {}, {}
+    for key, value in arguments.items():
+        if isinstance(value, EnvBase):
+            raise UserError(
+                "Pass a function `num_envs -> env`, not an env: evaluation needs an env of its own."
+            )
+        if key in GROUPS and isinstance(value, str | os.PathLike):
+            choices.append(f"{key}={os.fspath(value)}")
+        elif key in GROUPS and not (isinstance(value, Mapping) and "_target_" not in value):
+            nodes[key] = describe_task(value)
+        else:
+            values[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    config = compose(choices, {group: register(group, "object", {}) for group in nodes})
+    for key, value in (nodes | values).items():
+        _put(config, key.split("."), str(value) if key == "device" and value is not None else value)
+    return config
+
+
+def _put(node: dict[str, Any], path: list[str], value: Any) -> None:
+    name, *rest = path
+    if not rest and not isinstance(value, Mapping):
+        node[name] = value
+        return
+    if not isinstance(node.get(name), dict):
+        node[name] = {}
+    for below, item in [(rest, value)] if rest else [([key], item) for key, item in value.items()]:
+        _put(node[name], below, item)

@@ -1,0 +1,61 @@
+"""The `marl` command. This module imports no torch, so that `--help` answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from marl.errors import UserError
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="marl", description="Train agents that learn to communicate.")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, purpose: str, overrides: str | None = None, run: bool = False
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose)
+        if run:
+            sub.add_argument("run", metavar="DIR", help="a run folder")
+        if overrides:
+            sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=overrides)
+        return sub
+
+    train = command(
+        "train", "train on a task", "for example task=digits algo=maddpg seed=1 frames=1e6 run_dir=DIR"
+    )
+    train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    train.add_argument("--cfg", choices=["job"], help="print the resolved config, with every key, and stop")
+
+    command("resume", "continue a run exactly", "frames=TOTAL, device=..., progress=false", run=True)
+
+    evaluate = command("eval", "evaluate a run; by default, repeat its final evaluation", run=True)
+    evaluate.add_argument("--checkpoint", choices=["best", "last"], default="best")
+    evaluate.add_argument("--episodes", type=int, metavar="N")
+    evaluate.add_argument("--seed", type=int, metavar="N")
+    evaluate.add_argument("--intervene", choices=["mute", "shuffle"], help="tamper with the messages")
+    evaluate.add_argument("--device", default="cpu")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    command("check", "check an env, and a policy built for it", "as for train, for example task=my_game.py")
+    command("list", "show tasks, algorithms and models, and which combine")
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    root = parser()
+    arguments, rest = root.parse_known_args(argv)
+    # argparse takes one run of positionals, so overrides on both sides of a flag end up in `rest`.
+    if rest and ("overrides" not in arguments or any(item.startswith("-") for item in rest)):
+        root.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    try:
+        from marl.cli import commands
+
+        return int(getattr(commands, f"run_{arguments.command}")(arguments) or 0)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""From Hydra overrides and stored YAML to typed settings, and back."""

@@ -1,0 +1,108 @@
+"""What `task=NAME`, `algo=NAME` and the like can name: a config of ours or the user's, or the user's code."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from torchrl.envs import EnvBase
+
+from marl.algorithms.base import Algorithm
+from marl.config.targets import add_import_path, import_module
+from marl.envs.game import Game
+from marl.errors import UserError, unknown
+from marl.nets.models import MLP
+
+_PACKAGE = Path(__file__).absolute().parent.parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""Inside the package in a wheel, beside it in a clone."""
+GROUPS = ("task", "algo", "model", "logger", "experiment")
+_BASES: dict[str, tuple[type, ...]] = {"task": (Game, EnvBase), "algo": (Algorithm,), "model": (MLP,)}
+
+
+def choices(group: str) -> list[str]:
+    return sorted({path.stem for conf in (CONF, Path("conf")) for path in (conf / group).glob("*.yaml")})
+
+
+def resolve_choice(group: str, name: str) -> str:
+    """The name under which Hydra finds the choice."""
+    name = name.strip("'\"")
+    if name in choices(group):
+        if (
+            len(
+                {
+                    (conf / group / f"{name}.yaml").resolve()
+                    for conf in (CONF, Path("conf"))
+                    if _has(conf, group, name)
+                }
+            )
+            > 1
+        ):
+            raise UserError(f"conf/{group}/{name}.yaml has the name of a built-in {group}. Rename it.")
+        return name
+    node = _users_node(group, name)
+    if node is None:
+        raise unknown(group, name, choices(group))
+    return register(group, name, node)
+
+
+def register(group: str, name: str, node: Any) -> str:
+    alias = "own_" + re.sub(r"\W", "_", name)
+    ConfigStore.instance().store(alias, node, group, package="_global_" if group == "experiment" else None)
+    return alias
+
+
+def _has(conf: Path, group: str, name: str) -> bool:
+    return (conf / group / f"{name}.yaml").is_file()
+
+
+def _users_node(group: str, name: str) -> Any:
+    """`name` is a YAML file, a Python file with `:Name` if it has several candidates, or `module.Name`."""
+    source, _, member = name.partition(":")
+    files = (Path(source + suffix) for suffix in ("", *([] if member else [".yaml", ".yml"]), ".py"))
+    path = next((path for path in files if path.is_file()), None)
+    if path and path.suffix.lower() in (".yaml", ".yml"):
+        add_import_path(path.absolute().parent)
+        return _read_yaml(path)
+    if path and path.suffix == ".py" and group in _BASES:
+        add_import_path(path.absolute().parent)
+        module = import_module(path.stem)
+        if Path(getattr(module, "__file__", None) or "").resolve() != path.resolve():
+            raise UserError(f"{path} has the name of another module, {module!r}. Rename the file.")
+        return {"_target_": f"{path.stem}.{member or _only_member(module, group)}"}
+    if source.endswith((".py", ".yaml", ".yml")):
+        raise UserError(f"{group}={name}: there is no file {Path(source).absolute()}.")
+    return (
+        {"_target_": name.replace(":", ".")}
+        if group in _BASES and re.fullmatch(r"\w+([.:]\w+)+", name)
+        else None
+    )
+
+
+def _read_yaml(path: Path) -> DictConfig:
+    try:
+        node = OmegaConf.load(path)
+    except (UnicodeDecodeError, OSError) as error:
+        raise UserError(f"{path} cannot be read as YAML in UTF-8: {error}") from None
+    if not isinstance(node, DictConfig):
+        raise UserError(f"{path} must hold `key: value` lines, not a list.")
+    return node
+
+
+def _only_member(module: Any, group: str) -> str:
+    own = {name: x for name, x in vars(module).items() if getattr(x, "__module__", None) == module.__name__}
+    classes = {name: x for name, x in own.items() if inspect.isclass(x) and issubclass(x, _BASES[group])}
+    found = [
+        name for name, x in classes.items() if not any(x in other.__bases__ for other in classes.values())
+    ]
+    if group == "task" and "make_env" in own:
+        found = ["make_env"]
+    if len(found) != 1:
+        wanted = " or ".join(base.__name__ for base in _BASES[group])
+        raise UserError(
+            f"{module.__file__} defines {found or 'nothing'} as a subclass of {wanted}. Say which class or "
+            f"function to use: {group}={module.__name__}.py:Name"
+        )
+    return found[0]

@@ -1,0 +1,108 @@
+"""What the author of a game writes: specs and a few batched, pure tensor functions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+from torchrl.data import TensorSpec
+
+from marl.randomness import Random
+from marl.settings import BadSetting, Count, Settings
+
+Split = Literal["train", "validation", "test"]
+State = Mapping[str, Tensor]
+"""Tensors `[env, ...]`, in a dict or a TensorDict."""
+Specs = TensorSpec | Mapping[str, Any]
+"""A TorchRL spec, or a dict of them nested to any depth."""
+ByGroup = Mapping[str, Any]
+"""For each group, a tensor `[env, agent, ...]`, or a dict of them nested as the group's spec is."""
+
+
+@dataclass(frozen=True)
+class Agents:
+    """A group of `n` alike agents. The specs describe one agent in one env."""
+
+    observation: Specs
+    action: Specs
+    n: int = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    """The result of a step.
+
+    Attributes:
+        reward: `[env]` for a team reward, or for each group `[env]` or `[env, agent]`.
+        terminated: `[env]`, true where the game is over by its rules. A time limit is `max_steps` instead.
+    """
+
+    state: State
+    reward: Tensor | Mapping[str, Tensor]
+    terminated: Tensor | bool = False
+
+
+class Game(Settings):
+    """The rules of a game. Annotated class attributes are its config keys.
+
+    Write `specs`, `reset`, `step` and `observe`. They work on all envs at once, keep everything that changes
+    in the state, and draw randomness only from `rng`. `marl.make_env` turns the rules into a TorchRL env
+    with partial resets, time limits and an action guard.
+    """
+
+    max_steps: Count | None = None
+    """Episodes are truncated after this many steps."""
+
+    turns: ClassVar[tuple[str, ...]] = ()
+    """If groups act in a fixed order, the group at each step of a round. Episodes must end with a round."""
+    messages: ClassVar[tuple[str, ...]] = ()
+    """The actions that are messages, such as `"speaker.action"`. Interventions mute or shuffle these."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.turns and self.max_steps and self.max_steps % len(self.turns):
+            raise BadSetting(
+                f"max_steps must be whole rounds of {len(self.turns)} turns, got {self.max_steps}."
+            )
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        """Load data and put constant tensors on `device`. Called once, on each env's own copy of the game."""
+
+    def specs(self) -> Mapping[str, Agents]:
+        """The groups by name."""
+        raise NotImplementedError
+
+    def reset(self, rng: Random) -> State:
+        """A first state for each of the `len(rng)` envs, on `rng.device`."""
+        raise NotImplementedError
+
+    def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
+        raise NotImplementedError
+
+    def observe(self, state: State) -> ByGroup:
+        raise NotImplementedError
+
+    def action_mask(self, state: State) -> ByGroup:
+        """Booleans `[env, agent, ..., value]`, true for legal values, for the actions that need a mask."""
+        return {}
+
+    def active(self, state: State) -> Mapping[str, Tensor]:
+        """Booleans `[env, agent]` for the groups whose agents sometimes wait or are gone."""
+        return {}
+
+    def global_spec(self) -> Specs | None:
+        """The spec of `global_state`. Without one, a central critic sees every agent's observation."""
+        return None
+
+    def global_state(self, state: State) -> Any:
+        """What a central critic sees, `[env, ...]`. No actor sees it."""
+        raise NotImplementedError
+
+    def success(self, state: State) -> Tensor | None:
+        """`[env]`, from 0 to 1. Its value after an episode's last step is the episode's success."""
+        return None
+
+    def describe(self, state: State) -> list[str]:
+        """A line on each finished episode. A few are printed at the end of a run."""
+        return []

@@ -1,0 +1,250 @@
+"""A `Game` as a TorchRL env."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Binary, Categorical, Composite, TensorSpec, Unbounded
+from torchrl.envs import EnvBase
+
+from marl.envs.contract import Contract
+from marl.envs.game import Game, Specs, Split, Step
+from marl.envs.guard import Guard, GuardMode, admit_step
+from marl.envs.spaces import Data, Key, dotted, dtype_name, nest
+from marl.errors import UserError
+from marl.randomness import Random
+
+_RESERVED = {"next", "state", "success", "done", "terminated", "truncated", "is_init", "reward", "collector"}
+
+
+class GameEnv(EnvBase):
+    """Adds episodes to a game's rules: partial resets, time limits, turns, the guard and saving state.
+
+    TorchRL's `reset` and `step` wrap `restart`, `advance` and `look`, which work on plain dicts and which
+    the training loop calls directly. Each episode's random numbers depend only on the seed, the env's index
+    and the episode's number.
+    """
+
+    def __init__(
+        self,
+        game: Game,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        split: Split = "train",
+        guard: GuardMode = "strict",
+    ) -> None:
+        super().__init__(batch_size=(num_envs,), device=device)
+        for method in ("specs", "reset", "step", "observe"):
+            if getattr(type(game), method) is getattr(Game, method):
+                raise UserError(
+                    f"{type(game).__name__} has no `{method}`. A game needs specs, reset, step, observe."
+                )
+        self.game = copy.copy(game)
+        self.game.prepare(self.device, split)
+        self.turns, self.messages = game.turns, game.messages
+        self._groups = dict(self.game.specs())
+        if clash := _RESERVED & set(self._groups):
+            raise UserError(f"A group cannot be called {sorted(clash)}: batches use that key. Rename it.")
+        if strangers := set(game.turns) - set(self._groups):
+            raise UserError(f"turns names {sorted(strangers)}, but the groups are {list(self._groups)}.")
+        self._never = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
+        self._always = {
+            name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()
+        }
+        self.seed_stack(Random.from_seeds([0], self.device))
+        self._make_specs()
+        self.contract = Contract.of(self)
+        self.guard = Guard(self.contract, guard)
+
+    def seed_stack(self, rng: Random) -> None:
+        """Share the envs out among the rows of `rng`, in blocks. The next reset starts their first episode."""
+        self._keys = rng.split(self.batch_size[0] // len(rng)).keys
+        self._episode = torch.zeros_like(self._keys)
+        self._t = torch.zeros_like(self._keys)
+        self.state = self._fresh_state()
+
+    def restart(self, where: Tensor | None = None) -> None:
+        """Begin a new episode in the envs `where` is true, or in all."""
+        where = ~self._never if where is None else where
+        self._episode = self._episode + where
+        self._t = self._t * ~where
+        self.state = {
+            name: torch.where(where.view(-1, *[1] * (fresh.ndim - 1)), fresh, self.state[name])
+            for name, fresh in self._fresh_state().items()
+        }
+
+    def advance(self, actions: Data) -> Data:
+        """Take one step with admitted actions, and return rewards and endings."""
+        rng = Random(self._keys, self._episode, self._t + 1)
+        step = self.game.step(self.state, nest({(key[0], *key[2:]): a for key, a in actions.items()}), rng)
+        if not isinstance(step, Step):
+            raise UserError(
+                f"step must return marl.Step(state, reward, terminated), got {type(step).__name__}."
+            )
+        self._require_same_layout(step.state)
+        self.state, self._t = dict(step.state), self._t + 1
+        terminated = self._never | step.terminated if isinstance(step.terminated, bool) else step.terminated
+        _require("terminated", terminated, self._never.shape, torch.bool)
+        limit = self.game.max_steps
+        truncated = (self._t >= limit) & ~terminated if limit else self._never
+        outcome: Data = {(name, "reward"): self._reward(step.reward, name) for name in self._groups}
+        outcome["terminated",] = terminated[:, None]
+        outcome["truncated",] = truncated[:, None]
+        outcome["done",] = (terminated | truncated)[:, None]
+        return outcome
+
+    def look(self) -> Data:
+        """Everything in the observation spec, for the current state."""
+        game, state = self.game, self.state
+        seen: Data = {("is_init",): (self._t == 0)[:, None]}
+        for heading, by_group in (
+            ("observation", game.observe(state)),
+            ("action_mask", game.action_mask(state)),
+        ):
+            for name, value in by_group.items():
+                seen |= _flatten(value, (name, heading))
+        for name, active in (self._always | dict(game.active(state))).items():
+            seen[name, "active"] = active
+        if self.turns:
+            phase = (self._t % len(self.turns))[:, None]
+            for name, on_turn in self._on_turn.items():
+                seen[name, "active"] = seen[name, "active"] & on_turn[phase]
+        if self._has_global_state:
+            seen |= _flatten(game.global_state(state), ("state",))
+        if (success := game.success(state)) is not None:
+            seen["success",] = success.float()[:, None]
+        if seen.keys() != self._layout.keys():
+            names = sorted(dotted(key) for key in seen.keys() ^ self._layout.keys())
+            raise UserError(
+                f"The game's outputs and its specs differ in {names}. Both must have the same keys."
+            )
+        for key, (shape, dtype) in self._layout.items():
+            _require(key, seen[key], shape, dtype)
+        return seen
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"state": dict(self.state), "keys": self._keys, "episode": self._episode, "t": self._t}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self._require_same_layout(snapshot["state"])
+        self.state = {name: value.to(self.device) for name, value in snapshot["state"].items()}
+        self._keys, self._episode, self._t = (
+            snapshot[name].to(self.device) for name in ("keys", "episode", "t")
+        )
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.seed_stack(Random.from_seeds([seed], self.device))
+
+    def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
+        where = None if tensordict is None else tensordict.get("_reset", None)
+        self.restart(None if where is None else where.reshape(-1))
+        return self._wrap(self.look())
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        outcome = self.advance(admit_step(self.guard, tensordict, self.look()))
+        return self._wrap(outcome | self.look())
+
+    def _wrap(self, data: Data) -> TensorDict:
+        groups = {
+            name: TensorDict(batch_size=(*self.batch_size, group.n), device=self.device)
+            for name, group in self._groups.items()
+        }
+        # Copies, because TorchRL writes into these tensors on a partial reset and they may be the state's own.
+        copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in data.items()}
+        return TensorDict(groups, batch_size=self.batch_size, device=self.device).update(copies)
+
+    def _fresh_state(self) -> dict[str, Tensor]:
+        state = dict(self.game.reset(Random(self._keys, self._episode)))
+        for name, value in state.items():
+            if (
+                not isinstance(value, Tensor)
+                or value.shape[:1] != self.batch_size
+                or value.device != self.device
+            ):
+                raise UserError(
+                    f"reset must give state['{name}'] as a tensor with one row for each of the len(rng) = "
+                    f"{self.batch_size[0]} envs, on rng.device ({self.device})."
+                )
+        return state
+
+    def _require_same_layout(self, state: Mapping[str, Tensor]) -> None:
+        if set(state.keys()) != self.state.keys():
+            raise UserError(
+                f"The state has the entries {sorted(state.keys())}, but reset gives {sorted(self.state)}. Keep "
+                "them the same, for example with {**state, 'position': position}."
+            )
+        for name, before in self.state.items():
+            _require(f"state['{name}']", state[name], before.shape, before.dtype, "reset gave")
+
+    def _reward(self, reward: Tensor | Mapping[str, Tensor], name: str) -> Tensor:
+        shape = self._always[name].shape
+        own = reward if isinstance(reward, Tensor) else reward.get(name)
+        if own is None or own.shape not in (shape[:1], shape):
+            raise UserError(
+                f"The reward of '{name}' must have shape [env] = {list(shape[:1])} or [env, agent] = "
+                f"{list(shape)}, got {'none' if own is None else list(own.shape)}."
+            )
+        return own.float().reshape(shape[0], -1, 1).expand(*shape, 1)
+
+    def _make_specs(self) -> None:
+        game, batch, device = self.game, self.batch_size, self.device
+        observed, acted, rewarded = (Composite(shape=batch, device=device) for _ in range(3))
+        masks = game.action_mask(self.state)
+        for name, group in self._groups.items():
+            shape = (*batch, group.n)
+            inputs = {"observation": group.observation, "active": Categorical(2, dtype=torch.bool)}
+            observed[name] = _expand(inputs, shape, device)
+            for key, mask in _flatten(masks.get(name, {}), (name, "action_mask")).items():
+                observed[key] = Binary(shape=(*shape, *mask.shape[2:]), dtype=torch.bool, device=device)
+            acted[name] = _expand({"action": group.action}, shape, device)
+            rewarded[name] = _expand({"reward": Unbounded(1)}, shape, device)
+        flag = Categorical(2, (1,), dtype=torch.bool)
+        observed["is_init"] = _expand(flag, batch, device)
+        self._has_global_state = (global_spec := game.global_spec()) is not None
+        if global_spec is not None:
+            observed["state"] = _expand(global_spec, batch, device)
+        if game.success(self.state) is not None:
+            observed["success"] = _expand(Unbounded(1), batch, device)
+        self.observation_spec, self.action_spec, self.reward_spec = observed, acted, rewarded
+        self.done_spec = _expand(dict.fromkeys(("done", "terminated", "truncated"), flag), batch, device)
+        self._layout = {key: (spec.shape, spec.dtype) for key, spec in _flatten(observed, ()).items()}
+        self._on_turn = {
+            name: torch.tensor([turn == name for turn in self.turns], device=device) for name in self._groups
+        }
+
+
+def _expand(specs: Specs, shape: Sequence[int], device: torch.device) -> TensorSpec:
+    if isinstance(specs, Mapping | Composite):
+        children = {name: _expand(child, shape, device) for name, child in specs.items()}
+        return Composite(children, shape=shape, device=device)
+    if not isinstance(specs, TensorSpec):
+        raise UserError(f"Expected a TorchRL spec such as Categorical(5) or Unbounded(3), got {specs!r}.")
+    return specs.to(device).expand(*shape, *specs.shape)
+
+
+def _flatten(value: Any, key: Key) -> dict[Key, Any]:
+    if not isinstance(value, Mapping | Composite):
+        return {key: value}
+    return {k: leaf for name, child in value.items() for k, leaf in _flatten(child, (*key, name)).items()}
+
+
+def _require(
+    name: str | Key, value: Any, shape: torch.Size, dtype: torch.dtype, source: str = "expected"
+) -> None:
+    """Needs no value on the host, so it runs at every step: a wrong shape would broadcast silently."""
+    if isinstance(value, Tensor) and value.shape == shape and value.dtype == dtype:
+        return
+    got = (
+        f"{dtype_name(value.dtype)} {list(value.shape)}"
+        if isinstance(value, Tensor)
+        else type(value).__name__
+    )
+    raise UserError(
+        f"{name if isinstance(name, str) else dotted(name)}: {source} {dtype_name(dtype)} {list(shape)}, got "
+        f"{got}. A group's tensors are [env, agent, ...], even for one agent, and the others [env, ...]. "
+        "Change the tensor, or the spec that describes it."
+    )

@@ -1,0 +1,109 @@
+"""A task is a recipe for envs: a `Game`, or a source of other TorchRL envs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchrl.envs import Compose, EnvBase, InitTracker, SerialEnv, TransformedEnv
+
+from marl.envs.contract import Contract
+from marl.envs.game import Game, Split
+from marl.envs.game_env import GameEnv
+from marl.envs.guard import Guard, GuardMode, GuardTransform
+from marl.errors import UserError
+from marl.randomness import global_seed
+from marl.settings import Settings
+
+
+class EnvSource(Settings):
+    """A task whose envs are not `Game`s. They train through TorchRL's `Collector`, one seed at a time."""
+
+    def make(self, num_envs: int, device: torch.device, split: Split) -> EnvBase:
+        raise NotImplementedError
+
+    def cpu_only(self) -> str | None:
+        """Why the envs cannot be put on another device, if they cannot."""
+        return None
+
+    def evaluation_envs(self, num_envs: int, episodes: int) -> int:
+        """How many envs to evaluate on. Batched simulators run all episodes at once."""
+        return episodes
+
+
+Task = Game | EnvSource
+
+
+class Factory(EnvSource):
+    """A function or an `EnvBase` class. It gets `num_envs`, and `device` and `split` if it takes them.
+
+    One that takes no `num_envs` is taken to build a single env, and is called once for each.
+    """
+
+    build: Callable[..., Any]
+
+    def make(self, num_envs: int, device: torch.device, split: Split) -> EnvBase:
+        taken = inspect.signature(self.build).parameters
+        offered = {name: value for name, value in (("device", device), ("split", split)) if name in taken}
+        build = functools.partial(self.build, **offered)
+        if (name := size_parameter(self.build)) is None:
+            if build().batch_size:
+                raise UserError(
+                    f"{self._name} builds a batch of envs, but cannot be told how many. Give it a `num_envs` argument."
+                )
+            return SerialEnv(num_envs, build)
+        env = (
+            build(num_envs) if taken[name].kind == taken[name].POSITIONAL_ONLY else build(**{name: num_envs})
+        )
+        if not isinstance(env, EnvBase):
+            raise UserError(f"{self._name} must return a TorchRL EnvBase, got {type(env).__name__}.")
+        if not env.batch_size or env.batch_size.numel() != num_envs:
+            raise UserError(
+                f"{self._name} was asked for {num_envs} envs, but its env has batch_size {list(env.batch_size)}. "
+                "Pass batch_size=[num_envs] to EnvBase."
+            )
+        return env
+
+    def cpu_only(self) -> str | None:
+        takes_device = "device" in inspect.signature(self.build).parameters
+        return None if takes_device else f"{self._name} takes no `device` argument"
+
+    def evaluation_envs(self, num_envs: int, episodes: int) -> int:
+        return min(num_envs, episodes)
+
+    @property
+    def _name(self) -> str:
+        return getattr(getattr(self.build, "func", self.build), "__name__", "The env factory")
+
+
+def size_parameter(build: Callable[..., Any]) -> str | None:
+    """The argument that says how many envs to build: a usual name, else a first one with no default."""
+    parameters = inspect.signature(build).parameters
+    if name := next((name for name in ("num_envs", "n_envs") if name in parameters), None):
+        return name
+    first = next(iter(parameters.values()), None)
+    if first and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD:
+        return None if first.name in ("device", "split") else first.name
+    return None
+
+
+def open_env(
+    task: Task, num_envs: int, device: torch.device, split: Split = "train", guard: GuardMode = "strict"
+) -> EnvBase:
+    """The task's env with `is_init`, and with the attributes `contract` and `guard`."""
+    if isinstance(task, Game):
+        return GameEnv(task, num_envs, device, split, guard)
+    # Whatever an env draws while it is built, such as a fixed table, must be the same in every copy of it.
+    with global_seed(0, device):
+        env = task.make(num_envs, device, split)
+    if (env.device or torch.device("cpu")) != device:
+        raise UserError(
+            f"The env is on {env.device or 'cpu'}, but the run is on {device}. Build it on `device`."
+        )
+    contract = Contract.of(env)
+    door = Guard(contract, guard)
+    tracker = [] if "is_init" in env.full_observation_spec else [InitTracker()]
+    guarded = TransformedEnv(env, Compose(*tracker, GuardTransform(door)), auto_unwrap=False)
+    guarded.contract, guarded.guard = contract, door
+    return guarded

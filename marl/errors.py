@@ -1,0 +1,32 @@
+"""Errors that a user can fix. The command line prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UserError(ValueError):
+    """A mistake in a config, an env or a run folder. The message names the cause and the fix."""
+
+
+class IllegalAction(UserError):
+    """An action outside its spec or mask reached an env."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> UserError:
+    """The error for a name that is not among `choices`, with the nearest one suggested."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    return UserError(f"Unknown {what} '{name}'.{hint} Choose from: {', '.join(choices) or '(none)'}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that one of the package's extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs the '{extra}' extra ({error}). In a clone of marl, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Built-in games, one per file."""

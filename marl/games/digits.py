@@ -1,0 +1,18 @@
+"""The referential game on real images."""
+
+import torch
+
+from marl.data.digits import digit_images
+from marl.data.meanings import Meanings
+from marl.envs.game import Split
+from marl.games.referential import Discrimination
+
+
+class Digits(Discrimination):
+    """Describe an image of a handwritten digit. Train, validation and test images are kept apart.
+
+    Candidates are different images and may show the same digit, so naming the digit is not enough.
+    """
+
+    def load(self, device: torch.device, split: Split) -> Meanings:
+        return digit_images(split, device)

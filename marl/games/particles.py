@@ -1,0 +1,40 @@
+"""The physics of the multi-agent particle environments (Lowe et al. 2017), as in mpe2."""
+
+import torch
+from torch import Tensor
+from torchrl.data import Bounded, Categorical, TensorSpec
+
+from marl.envs.game import Game, Split
+from marl.envs.spaces import one_hot
+from marl.settings import Count
+
+TIME_STEP = 0.1
+DAMPING = 0.25
+THRUST = 5.0
+
+
+class ParticleGame(Game):
+    """Point masses in a plane. A move is one of: stay, left, right, down, up."""
+
+    max_steps: Count | None = 25
+    continuous_actions: bool = False
+    """As in mpe2: each choice among n becomes n strengths from 0 to 1."""
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        self.directions = torch.tensor([[0.0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]], device=device)
+
+    def choice_spec(self, n: int) -> TensorSpec:
+        return Bounded(0.0, 1.0, (n,)) if self.continuous_actions else Categorical(n)
+
+    def strengths(self, choice: Tensor, n: int) -> Tensor:
+        return choice if self.continuous_actions else one_hot(choice, n)
+
+    def move(
+        self, position: Tensor, velocity: Tensor, move: Tensor, contact: Tensor | float = 0.0
+    ) -> dict[str, Tensor]:
+        """The next `position` and `velocity`, `[env, agent, 2]`. A force shows in the position a step later."""
+        force = self.strengths(move, 5) @ self.directions * THRUST + contact
+        return {
+            "position": position + velocity * TIME_STEP,
+            "velocity": velocity * (1 - DAMPING) + force * TIME_STEP,
+        }

@@ -1,0 +1,60 @@
+"""Cooperative communication (Lowe et al. 2017), step for step as mpe2's `simple_speaker_listener`."""
+
+import torch
+from torch import Tensor
+from torchrl.data import Unbounded
+
+from marl.envs.game import Agents, ByGroup, Split, State, Step
+from marl.games.particles import ParticleGame
+from marl.randomness import Random
+
+REACH = 0.075 + 0.04
+"""The listener's radius plus a landmark's."""
+
+
+class SpeakerListener(ParticleGame):
+    """A speaker who cannot move tells a listener which of three landmarks to go to.
+
+    Both get minus the squared distance to the goal at each step. Success is touching it at the end.
+    """
+
+    messages = ("speaker.action",)
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        super().prepare(device, split)
+        self.colours = 0.15 + 0.5 * torch.eye(3, device=device)
+
+    def specs(self) -> dict[str, Agents]:
+        return {
+            "speaker": Agents(observation=Unbounded(3), action=self.choice_spec(3)),
+            "listener": Agents(observation=Unbounded(11), action=self.choice_spec(5)),
+        }
+
+    def reset(self, rng: Random) -> State:
+        position = rng.uniform(1, 2, low=-1, high=1)
+        return {
+            "position": position,
+            "velocity": torch.zeros_like(position),
+            "landmarks": rng.uniform(3, 2, low=-1, high=1),
+            "goal": rng.integers(3, 1),
+            "heard": position.new_zeros(len(rng), 1, 3),
+        }
+
+    def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
+        moved = self.move(state["position"], state["velocity"], actions["listener"])
+        after = {**state, **moved, "heard": self.strengths(actions["speaker"], 3)}
+        return Step(after, reward=-self._squared_distance(after))
+
+    def observe(self, state: State) -> ByGroup:
+        offsets = (state["landmarks"] - state["position"]).flatten(1)[:, None]
+        return {
+            "speaker": self.colours[state["goal"]],
+            "listener": torch.cat([state["velocity"], offsets, state["heard"]], -1),
+        }
+
+    def success(self, state: State) -> Tensor:
+        return self._squared_distance(state) < REACH**2
+
+    def _squared_distance(self, state: State) -> Tensor:
+        goal = state["landmarks"].gather(1, state["goal"][:, :, None].expand(-1, 1, 2))
+        return (goal - state["position"]).square().sum((1, 2))

@@ -1,0 +1,1 @@
+"""Networks derived from specs, with stacked parameters."""

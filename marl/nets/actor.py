@@ -1,0 +1,80 @@
+"""The network of one group: encoder, hidden layers and a head for each action."""
+
+import math
+
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from marl.envs.contract import Action, Group
+from marl.envs.spaces import Space
+from marl.nets.encoder import Batch, Encoder
+from marl.nets.heads import Joint, Style, head_size, make_head
+from marl.nets.models import MLP
+from marl.nets.senses import Vector
+from marl.nets.stacking import Perceptron, fold, unfold
+from marl.randomness import Random
+
+
+class Actor(nn.Module):
+    """If the group observes `candidates`, `[n, ...]`, an action with one choice among `n` points at them.
+
+    It scores each candidate by the dot product of its code with a query, so their order does not matter.
+    """
+
+    def __init__(self, rng: Random, group: Group, model: MLP, style: Style) -> None:
+        super().__init__()
+        self.group = group
+        self.style = style
+        self.noise_size = sum(action.space.components for action in group.actions)
+        candidates = next((space for space in group.observations if space.key[-1] == "candidates"), None)
+        self.points = [model.encoder is None and _can_point(action, candidates) for action in group.actions]
+        # The query needs no view of the candidates, unless there is nothing else to see.
+        others = [space for space in group.observations if space is not candidates]
+        observed = others if all(self.points) and others else group.observations
+        self.encoder = Encoder(rng, [(observed, group.n_agents)], model, (group.name, "memory"), team=False)
+        members = self.encoder.rng
+        self._sizes = [
+            model.embedding if points else head_size(action.space, style)
+            for action, points in zip(group.actions, self.points, strict=True)
+        ]
+        # Small first outputs make the first policy close to uniform.
+        sizes = (self.encoder.n_out, *model.hidden, sum(self._sizes))
+        self.body = Perceptron(members, sizes, model.activation, last_gain=0.1)
+        if candidates is not None and any(self.points):
+            self.candidates = Vector(members, candidates, model, keep=1)
+            self.candidate_code = Perceptron(
+                members, (self.candidates.n_out, model.embedding, model.embedding), model.activation
+            )
+
+    def forward(self, batch: Batch) -> Joint:
+        """The distribution at every step of the sequences `[stack, env, time]`."""
+        return self.distribution(self.encoder(batch), batch)
+
+    def following(self, batch: TensorDictBase) -> Joint:
+        """The distribution at each step's next observation."""
+        return self.distribution(self.encoder.following(batch), batch["next"])
+
+    def distribution(self, features: Tensor, data: Batch) -> Joint:
+        outputs = self.body(features).split(self._sizes, -1)
+        heads = []
+        for action, points, raw in zip(self.group.actions, self.points, outputs, strict=True):
+            if points:
+                raw = self._match(raw, self.candidates(self._candidates(data)))
+            heads.append(make_head(action, unfold(raw, self.encoder.copies), data, self.style))
+        return Joint(heads)
+
+    def track(self, batch: Batch) -> None:
+        if any(self.points):
+            self.candidates.track(self._candidates(batch))
+
+    def _candidates(self, data: Batch) -> Tensor:
+        space = self.candidates.spaces[0]
+        return fold(data[space.key], self.encoder.copies, len(space.shape))
+
+    def _match(self, query: Tensor, candidates: Tensor) -> Tensor:
+        return (self.candidate_code(candidates) * query.unsqueeze(-2)).sum(-1) / math.sqrt(query.shape[-1])
+
+
+def _can_point(action: Action, candidates: Space | None) -> bool:
+    space = action.space
+    return candidates is not None and space.discrete and space.sizes == candidates.choice_shape[:1]

@@ -1,0 +1,43 @@
+"""GRU and LSTM cells with stacked parameters."""
+
+import torch
+from torch import Tensor, nn
+
+from marl.nets.stacking import Linear
+from marl.randomness import Random
+
+
+class Memory(nn.Module):
+    """A recurrent cell. Its state is one tensor of `state_size` that starts with the `size` outputs."""
+
+    def __init__(self, rng: Random, n_in: int, size: int, cell: str) -> None:
+        super().__init__()
+        self.size = size
+        self._lstm = cell == "lstm"
+        self.state_size = 2 * size if self._lstm else size
+        gates = (4 if self._lstm else 3) * size
+        self.from_input = Linear(rng, n_in, gates)
+        self.from_state = Linear(rng, size, gates)
+
+    def forward(self, x: Tensor, state: Tensor) -> Tensor:
+        """One step, `[member, ..., n_in]`, from a state `[member, ..., state_size]`."""
+        return self._cell(self.from_input(x), state)
+
+    def unroll(self, x: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
+        """The state after each step of `[member, env, time, agent, n_in]`, forgotten where `is_init`."""
+        states = []
+        for inputs, keep in zip(self.from_input(x).unbind(2), (~is_init).unbind(2), strict=True):
+            state = self._cell(inputs, state * keep)
+            states.append(state)
+        return torch.stack(states, 2)
+
+    def _cell(self, inputs: Tensor, state: Tensor) -> Tensor:
+        size = self.size
+        recalled = self.from_state(state[..., :size])
+        if self._lstm:
+            write, forget, content, read = (inputs + recalled).chunk(4, -1)
+            # The +1 makes a new cell tend to remember (Jozefowicz et al. 2015).
+            cell = (forget + 1).sigmoid() * state[..., size:] + write.sigmoid() * content.tanh()
+            return torch.cat([read.sigmoid() * cell.tanh(), cell], -1)
+        reset, update = (inputs[..., size:] + recalled[..., size:]).sigmoid().chunk(2, -1)
+        return torch.lerp((inputs[..., :size] + reset * recalled[..., :size]).tanh(), state, update)

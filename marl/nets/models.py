@@ -1,0 +1,46 @@
+"""The `model` config group: how big the networks are and what they remember. Specs decide the rest."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from marl.settings import Count, Settings
+
+Width = Annotated[int, Field(ge=1, le=16_384)]
+
+
+class MLP(Settings):
+    """Feed-forward actors and critics."""
+
+    hidden: tuple[Width, ...] = (64, 64)
+    critic_hidden: tuple[Width, ...] | None = None
+    """By default the same as `hidden`."""
+    activation: Literal["relu", "tanh", "silu"] = "relu"
+    embedding: Width = 64
+    """The width of the code for a candidate, an entity or an image."""
+    share_parameters: bool = True
+    """Whether the agents of a group use one network."""
+    agent_id: bool = False
+    """Whether each agent also sees its index, so that agents who share a network can differ."""
+    normalise: bool = False
+    """Whether real-valued observations are standardised by running statistics, saved with the policy."""
+    encoder: Any = None
+    """Your own `nn.Module` class for observations; in config, a node with `_target_`."""
+
+    cell: ClassVar[Literal["gru", "lstm"] | None] = None
+
+
+class GRU(MLP):
+    """Actors and critics with a GRU between the encoder and the hidden layers."""
+
+    memory_size: Width = 64
+    sequence_length: Count | None = None
+    """How many steps gradients flow back. By default all of `algo.steps`, which it must divide."""
+
+    cell = "gru"
+
+
+class LSTM(GRU):
+    """Actors and critics with an LSTM between the encoder and the hidden layers."""
+
+    cell = "lstm"

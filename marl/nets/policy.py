@@ -1,0 +1,119 @@
+"""The actors of all groups, as one TensorDictModule."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModule
+from tensordict.nn.probabilistic import interaction_type
+from torch import nn
+
+from marl.envs.contract import Contract
+from marl.envs.spaces import Data, Key
+from marl.errors import UserError
+from marl.nets.actor import Actor
+from marl.nets.heads import Style
+from marl.nets.models import MLP
+from marl.randomness import Random
+
+
+class Policy(TensorDictModule):
+    """Reads an env's observations and writes its actions, under the env's own keys.
+
+    It acts greedily, unless TorchRL's exploration type is `RANDOM`, as in a `Collector`. An agent whose turn
+    it is not gets a placeholder action. With several seeds, each serves its own block of the envs.
+
+    Attributes:
+        exploration: the strength of the extra noise that an off-policy algorithm collects with.
+        origin: the config of the run that the policy was loaded from.
+    """
+
+    def __init__(self, rng: Random, contract: Contract, model: MLP, style: Style) -> None:
+        actors = [Actor(rng.fork("actor", group.name), group, model, style) for group in contract.groups]
+        memories = [actor.encoder.memory_key for actor in actors if model.cell]
+        extras = memories + [("next", *key) for key in memories]
+        extras += [(group.name, "action_log_prob") for group in contract.groups if style == "stochastic"]
+        super().__init__(
+            nn.ModuleList(actors),
+            in_keys=[space.env_key for group in contract.groups for space in group.inputs]
+            + [group.active_key for group in contract.groups if group.active_key]
+            + (["is_init", *memories] if memories else []),
+            out_keys=[action.space.env_key for _, action in contract.actions()] + extras,
+        )
+        self.actors = actors
+        self.contract = contract
+        self.model = model
+        self.style = style
+        self.stack = len(rng)
+        self.extras: list[Key] = extras
+        self.exploration = 0.0
+        self.origin: Any = None
+        # An actor with memory must see every step; the others can skip the turns that are not theirs.
+        self.turns = () if model.cell else contract.turns
+        self.reseed(rng)
+
+    def reseed(self, rng: Random) -> None:
+        """Take exploration noise from `rng`, which has one row per seed."""
+        self._noise = [rng.fork("noise", actor.group.name) for actor in self.actors]
+
+    @torch.no_grad()
+    def act(self, data: Data, explore: bool, turn: str | None = None) -> Data:
+        """Actions and `extras` for one step `[stack, env, agent, ...]`. `turn` is the one active group, if known."""
+        out: Data = {}
+        for actor, stream in zip(self.actors, self._noise, strict=True):
+            name, active = actor.group.name, data[actor.group.name, "active"]
+            spaces = [action.space for action in actor.group.actions]
+            idle = {space.key: space.idle(active.device) for space in spaces}
+            log_prob = active.new_zeros(active.shape, dtype=torch.float32)
+            if turn not in (None, name):
+                stream.skip(active[0].numel() * actor.noise_size)
+                out |= {space.key: idle[space.key].expand(*active.shape, *space.shape) for space in spaces}
+            else:
+                memory = self._recall(actor, data)
+                features, after = actor.encoder.step(data | memory)
+                if after is not None:
+                    out |= memory | {("next", *actor.encoder.memory_key): after}
+                joint = actor.distribution(features, data)
+                if explore:
+                    noise = stream.uniform(*active.shape[1:], actor.noise_size).to(active.device)
+                    actions = joint.sample(noise, self.exploration)
+                else:
+                    actions = joint.mode()
+                for space in spaces:
+                    acts = active.view(*active.shape, *[1] * len(space.shape))
+                    out[space.key] = torch.where(acts, actions[space.key], idle[space.key])
+                if self.style == "stochastic":
+                    log_prob = torch.where(active, joint.log_prob(actions), log_prob)
+            if self.style == "stochastic":
+                out[name, "action_log_prob"] = log_prob
+        return out
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        lead = (self.stack, tensordict.numel() // self.stack)
+        data = self.contract.read_inputs(tensordict, lead)
+        for key in self.extras:
+            if key[1:] == ("memory",) and (memory := tensordict.get(key, None)) is not None:
+                data[key] = memory.reshape(*lead, *memory.shape[-2:])
+        out = self.act(data, explore=interaction_type() == InteractionType.RANDOM)
+        for _, action in self.contract.actions():
+            space = action.space
+            tensordict.set(space.env_key, out[space.key].reshape((*tensordict.batch_size, *space.env_shape)))
+        for key in self.extras:
+            tensordict.set(key, out[key].reshape(*tensordict.batch_size, *out[key].shape[2:]))
+        return tensordict
+
+    def _recall(self, actor: Actor, data: Data) -> Data:
+        """The memory that this step starts from: empty at the start of an episode."""
+        memory, key = actor.encoder.memory, actor.encoder.memory_key
+        if memory is None:
+            return {}
+        if ("is_init",) not in data:
+            raise UserError(
+                "A recurrent policy needs 'is_init' to know when episodes start. Build the env with "
+                "marl.make_env, or append TorchRL's InitTracker to it."
+            )
+        fresh = data["is_init",].unsqueeze(-1)
+        blank = fresh.new_zeros(
+            (*fresh.shape[:2], actor.group.n_agents, memory.state_size), dtype=torch.float32
+        )
+        return {key: torch.where(fresh, blank, data.get(key, blank))}

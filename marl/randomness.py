@@ -1,0 +1,125 @@
+"""Counter-based random numbers (SplitMix64, Steele et al. 2014) in plain tensor operations.
+
+A number depends only on its row's key and its place in the stream. So an env or a seed draws the same
+numbers whatever else is in the batch and on whichever device, and a checkpoint needs no generator state.
+"""
+
+import contextlib
+import functools
+import math
+import random
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# SplitMix64's constants as signed 64-bit integers. Products wrap around.
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
+_MIX_2 = 0x94D049BB133111EB - 2**64
+
+Label = int | str | Tensor
+
+
+def _mix(z: Tensor) -> Tensor:
+    # The masks make torch's arithmetic shifts logical.
+    z = (z ^ ((z >> 30) & (2**34 - 1))) * _MIX_1
+    z = (z ^ ((z >> 27) & (2**37 - 1))) * _MIX_2
+    return z ^ ((z >> 31) & (2**33 - 1))
+
+
+class Random:
+    """One independent stream per row. Every draw has shape `[row, *shape]`; in a game, a row is an env."""
+
+    def __init__(self, keys: Tensor, *labels: Label) -> None:
+        self._parent = keys
+        self._labels = labels
+        self._position = 0
+
+    @classmethod
+    def from_seeds(cls, seeds: Sequence[int], device: torch.device | str = "cpu") -> "Random":
+        """One row per seed."""
+        return cls(torch.tensor(seeds, dtype=torch.int64, device=device), "seed")
+
+    def __len__(self) -> int:
+        return len(self._parent)
+
+    @property
+    def device(self) -> torch.device:
+        return self._parent.device
+
+    @functools.cached_property
+    def keys(self) -> Tensor:
+        """Worked out on first use, so a stream that nobody draws from costs nothing."""
+        keys = self._parent
+        for label in self._labels:
+            keys = _mix(keys * _GAMMA + (zlib.crc32(label.encode()) if isinstance(label, str) else label))
+        return keys
+
+    def fork(self, *labels: Label) -> "Random":
+        """The stream with this name. Forking does not advance the parent."""
+        return Random(self.keys, *labels)
+
+    def split(self, n: int) -> "Random":
+        """`n` streams for each row, row by row."""
+        return Random(self.fork("split").bits(n).flatten())
+
+    def skip(self, count: int) -> None:
+        """Move on as if each row had drawn `count` numbers."""
+        self._position += count
+
+    def bits(self, *shape: int) -> Tensor:
+        start = self._position
+        self.skip(math.prod(shape))
+        counter = torch.arange(start + 1, self._position + 1, device=self.device)
+        return _mix(self.keys[:, None] + counter * _GAMMA).view(len(self), *shape)
+
+    def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> Tensor:
+        """Floats between `low` and `high`. Never exactly 0 or 1 by default, so logarithms are finite."""
+        unit = (self.bits(*shape) >> 41).float() * 2.0**-23 + (0.5 + 2.0**-24)
+        return unit if (low, high) == (0.0, 1.0) else unit * (high - low) + low
+
+    def normal(self, *shape: int) -> Tensor:
+        return gaussian(self.uniform(*shape))
+
+    def integers(self, n: int | Tensor, *shape: int) -> Tensor:
+        """Integers in `0..n-1`."""
+        return self.bits(*shape) % n
+
+    def permutation(self, n: int) -> Tensor:
+        return self.bits(n).argsort(-1)
+
+    def distinct(self, n: int, k: int) -> Tensor:
+        """`k` different integers from `0..n-1` in random order, at a cost that does not grow with `n`."""
+        # Draw a Lehmer code, then decode it from the right.
+        picks = self.integers(torch.arange(n, n - k, -1, device=self.device), k)
+        for i in reversed(range(k - 1)):
+            picks[:, i + 1 :] += picks[:, i + 1 :] >= picks[:, i : i + 1]
+        return picks
+
+    def seeds(self) -> list[int]:
+        """A 31-bit seed per row, for libraries that keep generators of their own."""
+        return self.integers(2**31).tolist()
+
+
+def gaussian(uniform: Tensor) -> Tensor:
+    """Standard normal noise from uniform noise."""
+    return torch.erfinv(2 * uniform - 1) * math.sqrt(2)
+
+
+@contextlib.contextmanager
+def global_seed(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python for foreign code, then put them back."""
+    on_device = [device] if device is not None and device.type != "cpu" else []
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    with torch.random.fork_rng(on_device, device_type=on_device[0].type if on_device else "cuda"):
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

@@ -1,0 +1,62 @@
+"""Typed settings: a class's annotated fields are its config keys, defaults and schema at once."""
+
+import dataclasses
+import functools
+import math
+import typing
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from marl.errors import UserError
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class BadSetting(UserError):
+    """A message that starts with the name of a setting, so that a caller can put its section in front."""
+
+
+@typing.dataclass_transform(kw_only_default=True)
+class Settings:
+    """Makes each subclass a keyword-only dataclass whose fields are checked against their annotations."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, kw_only=True)
+
+    def __post_init__(self) -> None:
+        hints = typing.get_type_hints(type(self), include_extras=True)
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if field.init:
+                setattr(self, field.name, checked(field.name, getattr(self, field.name), hints[field.name]))
+        self.validate()
+
+    def validate(self) -> None:
+        """Check what involves several fields, raising `BadSetting`."""
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`, with lossless conversions only (1e6 is a valid integer)."""
+    if hint is Any or (isinstance(value, Settings) and type(value) is hint):
+        return value
+    try:
+        result = _adapter(hint).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input should", "should")
+        raise BadSetting(f"{name} {reason}, got {value!r}.") from None
+    if isinstance(value, bool) and not isinstance(result, bool):
+        raise BadSetting(f"{name} should be a number, got {value!r}.")
+    if isinstance(result, float) and not math.isfinite(result):
+        raise BadSetting(f"{name} should be a finite number, got {value!r}.")
+    return result
+
+
+@functools.cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    # pydantic refuses a config for a dataclass, which carries its own.
+    config = None if dataclasses.is_dataclass(hint) else ConfigDict(arbitrary_types_allowed=True)
+    return TypeAdapter(hint, config=config)

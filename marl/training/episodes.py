@@ -1,0 +1,30 @@
+"""Scores of the episodes that end during training."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl.envs.contract import Contract
+
+
+class EpisodeScores:
+    """Attributes:
+    running: the return so far of each unfinished episode, `[stack, env]`.
+    """
+
+    def __init__(self, contract: Contract, stack: int, num_envs: int, device: torch.device) -> None:
+        self.contract = contract
+        self.running = torch.zeros(stack, num_envs, device=device)
+
+    def update(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        """For each seed, how many `episodes` ended in the batch, and their means; NaN if there were none."""
+        after = batch["next"]
+        done, reward = after["done"].squeeze(-1), self.contract.team(after, "reward").mean(-1)
+        of_finished = done.flip(-1).cumsum(-1).flip(-1) > 0
+        finished = (reward * of_finished).sum(-1) + self.running * of_finished[..., 0]
+        self.running = (reward * ~of_finished).sum(-1) + self.running * ~of_finished[..., 0]
+        count = done.sum((1, 2))
+        scores = {"episodes": count, "return": finished.sum(1) / count}
+        if self.contract.has_success:
+            scores["success"] = (after["success"].squeeze(-1) * done).sum((1, 2)) / count
+        return scores

@@ -1,0 +1,188 @@
+"""Starting and resuming runs: everything around the loop."""
+
+import contextlib
+import os
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from marl.config.schema import RunConfig, describe_task
+from marl.config.targets import IN_MEMORY, targets_in
+from marl.envs.contract import Contract
+from marl.envs.game import Game
+from marl.errors import UserError
+from marl.nets.stacking import join_states
+from marl.runs.console import Progress, format_scores, tell
+from marl.runs.folder import Run, RunFolder, package_versions, require_unused
+from marl.training.device import choose_device
+from marl.training.loop import Trainer
+from marl.training.records import Records
+from marl.training.trained import load_policy, play
+
+RESUME_KEYS = ("frames", "device", "progress", "task")
+"""What may be given again on resuming. `task` is for one that the config cannot import."""
+
+
+def start(config: RunConfig) -> list[Run]:
+    seeds = config.seeds or (config.seed,)
+    root = Path(config.run_dir).expanduser() if config.run_dir else _new_folder(config)
+    require_unused(root)
+    folders = {seed: RunFolder(root / f"seed_{seed}" if config.seeds else root) for seed in seeds}
+    device, reason = _device(config)
+    stored = config.to_dict()
+    for stack in _stacks(config, seeds):
+        with contextlib.closing(Trainer(config, stack, device)) as trainer:
+            # All at once and only now that the config has proved usable, so that resuming finds every seed.
+            if stack[0] == seeds[0]:
+                for seed, folder in folders.items():
+                    folder.create(stored | {"seed": seed, "seeds": None, "run_dir": str(folder.dir)})
+                    folder.update_summary(
+                        status="waiting", seed=seed, frames=0, frames_per_second=None, eval=None
+                    )
+                if unnamed := [name for name in targets_in(stored) if name.startswith(IN_MEMORY)]:
+                    tell(
+                        f"Note: {unnamed[0].split(':')[1]} cannot be imported, so only this process can find it again."
+                    )
+            _train(trainer, Records([folders[seed] for seed in stack], trainer.env.contract), reason, root)
+    return [Run(folder) for folder in folders.values()]
+
+
+def resume(run: str | os.PathLike[str], changes: Mapping[str, Any]) -> list[Run]:
+    if others := [key for key in changes if key not in RESUME_KEYS]:
+        raise UserError(
+            f"{others[0]} cannot change on resuming, because the run would not be the one that its config "
+            "describes. Only frames, device and progress can."
+        )
+    folders = RunFolder.find(run)
+    # Seeds go on together if they stopped together.
+    waiting: dict[str, list[tuple[RunFolder, RunConfig, dict[str, Any] | None]]] = defaultdict(list)
+    for folder in folders:
+        stored, summary = folder.config | dict(changes), folder.summary
+        if "task" in changes:
+            stored["task"] = describe_task(changes["task"])
+        config = RunConfig.from_dict(stored)
+        checkpoint = (
+            folder.load("last")
+            if summary["frames"] or (folder.dir / "checkpoints/last.pt").exists()
+            else None
+        )
+        frames = checkpoint["frames"] if checkpoint else 0
+        if config.frames <= frames - config.num_envs * config.algo.steps:
+            raise UserError(
+                f"frames is the total, and {folder.dir} already has {frames:,}. Ask for more than that."
+            )
+        if summary["status"] == "finished" and frames >= config.frames:
+            tell(
+                f"{folder.dir} is finished, at {frames:,} frames. To train on, add frames=N with a larger total."
+            )
+        else:
+            waiting[repr((frames, stored | {"seed": 0, "run_dir": None}))].append(
+                (folder, config, checkpoint)
+            )
+    for members in waiting.values():
+        config = members[0][1]
+        device, reason = _device(config)
+        for stack in _stacks(config, members):
+            _resume_stack(stack, device, reason, Path(run))
+    return [Run(folder) for folder in folders]
+
+
+def _resume_stack(stack: Sequence[Any], device: torch.device, reason: str, root: Path) -> None:
+    folders, configs, checkpoints = zip(*stack, strict=True)
+    with contextlib.closing(Trainer(configs[0], [config.seed for config in configs], device)) as trainer:
+        records = Records(folders, trainer.env.contract)
+        if checkpoints[0]:
+            trainer.env.contract.require_match(Contract.from_dict(checkpoints[0]["contract"]))
+            keys = trainer.state_dict().keys()
+            trainer.load_state_dict(join_states([{key: own[key] for key in keys} for own in checkpoints]))
+        records.rewind([own or {"metrics_size": 0, "best": None} for own in checkpoints])
+        for folder, config in zip(folders, configs, strict=True):
+            folder.write_config(config.to_dict())
+        _train(trainer, records, reason, root)
+
+
+def _train(trainer: Trainer, records: Records, device_reason: str, root: Path) -> None:
+    config, folders = trainer.config, records.folders
+    try:
+        for folder in folders:
+            folder.update_summary(
+                status="running",
+                eval=None,
+                error=None,
+                device=str(trainer.rng.device),
+                device_reason=device_reason,
+                precision="fp32",
+                compile=False,
+                stacked_seeds=len(folders),
+                versions=package_versions(),
+            )
+            records.mirrors.append(config.logger.open(folder))
+            if note := records.mirrors[-1].note:
+                tell(note)
+        total = -(-config.frames // trainer.rollout_frames) * trainer.rollout_frames
+        with contextlib.closing(Progress(trainer.frames, total, config.progress)) as records.progress:
+            trainer.run(records)
+        for folder, best in zip(folders, records.best, strict=True):
+            _finish(folder, trainer, best or {})
+    except BaseException as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        for folder in folders:
+            if folder.summary["status"] != "finished":
+                folder.update_summary(
+                    status="interrupted" if interrupted else "failed", error=str(error) or None
+                )
+        if interrupted:
+            tell(f"Interrupted. Go on from the last checkpoint with: marl resume {shlex.quote(str(root))}")
+        raise
+    finally:
+        for mirror, folder in zip(records.mirrors, folders, strict=False):
+            mirror.close(folder.summary)
+
+
+def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> None:
+    # From the file and on the CPU, so that `marl eval` gives the same score on any machine with this CPU.
+    scores, examples = play(load_policy(folder, "best", "cpu"), task=trainer.config.task)
+    folder.update_summary(
+        status="finished",
+        frames=trainer.frames,
+        frames_per_second=trainer.frames_per_second or folder.summary["frames_per_second"],
+        best_frames=best["frames"],
+        validation=best["validation"],
+        eval=scores,
+    )
+    if trainer.config.progress:
+        for line in examples if folder.summary["stacked_seeds"] == 1 else examples[:2]:
+            print(f"  {line}")
+        print(f"Best checkpoint on {scores['episodes']:,} test episodes: {format_scores(scores)}")
+        print(f"Run folder: {folder.dir}")
+
+
+def _device(config: RunConfig) -> tuple[torch.device, str]:
+    config.logger.check()
+    device, reason = choose_device(
+        config.device, None if isinstance(config.task, Game) else config.task.cpu_only()
+    )
+    tell(f"Device: {device} ({reason})")
+    return device, reason
+
+
+def _stacks(config: RunConfig, seeds: Sequence[Any]) -> list[Sequence[Any]]:
+    if isinstance(config.task, Game) or len(seeds) == 1:
+        return [seeds]
+    tell(f"Only games can be stacked, so these {len(seeds)} seeds train one after another.")
+    return [[seed] for seed in seeds]
+
+
+def _new_folder(config: RunConfig) -> Path:
+    nodes = config.to_dict()
+    names = (nodes[section]["_target_"].rpartition(".")[2] for section in ("task", "algo"))
+    stem = "-".join(
+        [time.strftime("%Y%m%d-%H%M%S"), *(name.lower() if name.isidentifier() else "env" for name in names)]
+    )
+    candidates = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in range(1, 10_000))
+    return next(path for path in candidates if not path.exists())

@@ -1,0 +1,60 @@
+"""Writes what a stack of seeds does into one ordinary run folder for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from marl.envs.contract import Contract
+from marl.nets.policy import Policy
+from marl.nets.stacking import split_state
+from marl.runs.console import Progress
+from marl.runs.folder import RunFolder
+from marl.runs.loggers import Mirror
+
+
+class Records:
+    """Attributes:
+    best: for each seed, its best validation so far with the weights. `last.pt` holds it too, so that one
+        atomic write keeps everything that a resumed run needs.
+    """
+
+    def __init__(self, folders: Sequence[RunFolder], contract: Contract) -> None:
+        self.folders = folders
+        self.contract = contract.to_dict()
+        self.best: list[dict[str, Any] | None] = [None] * len(folders)
+        self.mirrors: list[Mirror] = []
+        self.progress: Progress | None = None
+
+    def log(self, frames: int, metrics: Sequence[Mapping[str, float]]) -> None:
+        rows = [{"frames": frames, **row} for row in metrics]
+        for folder, row in zip(self.folders, rows, strict=True):
+            folder.append_metrics(row)
+        for mirror, row in zip(self.mirrors, rows, strict=False):
+            mirror.log(row)
+        if self.progress:
+            self.progress.show(rows)
+
+    def validated(self, frames: int, scores: Sequence[Mapping[str, float]], policy: Policy) -> None:
+        """The best checkpoint has the highest validation return; of equals, the latest."""
+        self.log(frames, [{f"validation/{name}": value for name, value in own.items()} for own in scores])
+        for i, (own, best) in enumerate(zip(scores, self.best, strict=True)):
+            if best is None or own["return"] >= best["validation"]["return"]:
+                weights = split_state(policy.module.state_dict(), i, len(self.folders))
+                self._set_best(i, {"frames": frames, "validation": dict(own), "policy": weights})
+
+    def checkpoint(self, state: Mapping[str, Any]) -> None:
+        for i, folder in enumerate(self.folders):
+            own = split_state(state, i, len(self.folders))
+            extra = {"contract": self.contract, "best": self.best[i], "metrics_size": folder.metrics_size()}
+            folder.save("last", own | extra)
+            folder.update_summary(frames=state["frames"])
+
+    def rewind(self, checkpoints: Sequence[Mapping[str, Any]]) -> None:
+        """Put the folders back to how they were when these `last` checkpoints were written."""
+        for i, checkpoint in enumerate(checkpoints):
+            self.folders[i].rewind_metrics(checkpoint["metrics_size"])
+            if checkpoint["best"]:
+                self._set_best(i, checkpoint["best"])
+
+    def _set_best(self, i: int, best: dict[str, Any]) -> None:
+        self.best[i] = best
+        self.folders[i].save("best", best | {"contract": self.contract})

@@ -1,0 +1,134 @@
+"""Collecting batches `[stack, env, time]` in the format that `envs.contract` describes."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase
+
+from marl.envs.game_env import GameEnv
+from marl.envs.snapshots import restore, snapshot
+from marl.envs.spaces import Data
+from marl.errors import UserError
+from marl.nets.policy import Policy
+from marl.randomness import Random, global_seed
+from marl.runs.console import tell
+
+
+class Rollout(Protocol):
+    def collect(self, rng: Random) -> TensorDict:
+        """The next batch, with exploration noise from `rng`. The guard has yet to `verify` it."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Returns whether the episodes go on where they were. If not, new ones start."""
+
+
+def make_rollout(env: EnvBase, policy: Policy, steps: int, rng: Random) -> Rollout:
+    """Start the first episodes. `rng` has one row per seed."""
+    env.guard.deferred = True
+    return (GameRollout if isinstance(env, GameEnv) else CollectorRollout)(env, policy, steps, rng)
+
+
+class GameRollout:
+    """Steps a game's tensor functions into storage that is allocated once and overwritten by every batch."""
+
+    def __init__(self, env: GameEnv, policy: Policy, steps: int, rng: Random) -> None:
+        self.env, self.policy, self.steps = env, policy, steps
+        env.seed_stack(rng)
+        env.restart()
+        self._memory: Data = {}
+        self._columns: list[list[Tensor]] = []
+
+    @torch.no_grad()
+    def collect(self, rng: Random) -> TensorDict:
+        env, policy, turns = self.env, self.policy, self.env.turns
+        policy.reseed(rng)
+        lead = (policy.stack, env.batch_size[0] // policy.stack)
+        # A CPU can look whether any episode ended. A GPU would have to wait for that, so it always resets.
+        may_look = env.device.type == "cpu"
+        seen = env.look()
+        for t in range(self.steps):
+            inputs = {key: x.unflatten(0, lead) for key, x in seen.items() if key[0] != "state"}
+            turn = policy.turns[t % len(turns)] if policy.turns else None
+            acted = policy.act(inputs | self._memory, explore=True, turn=turn)
+            self._memory = {key[1:]: x for key, x in acted.items() if key[0] == "next"}
+            row = seen | {key: x.flatten(0, 1) for key, x in acted.items()}
+            outcome = env.advance(env.guard.admit(row))
+            seen = env.look()
+            row.pop(("success",), None)
+            self._store(t, row | {("next", *key): x for key, x in (seen | outcome).items()}, lead)
+            done = outcome["done",][:, 0]
+            if (t + 1) % (len(turns) or 1) == 0 and (not may_look or done.any()):
+                env.restart(done)
+                seen = env.look()
+        if len(turns) > 1 and self._batch["next", "done"].unflatten(2, (-1, len(turns)))[:, :, :, :-1].any():
+            raise UserError(
+                f"An episode ended in the middle of a round, but the game promises the turns {turns}. End episodes "
+                "only after the last turn, or remove `turns` and say whose turn it is in `active`."
+            )
+        return self._batch
+
+    def _store(self, t: int, row: Data, lead: tuple[int, int]) -> None:
+        if not self._columns:
+            storage = {key: x.new_empty((len(x), self.steps, *x.shape[1:])) for key, x in row.items()}
+            self._keys = list(storage)
+            self._columns = [[x[:, i] for x in storage.values()] for i in range(self.steps)]
+            self._batch = TensorDict(
+                {k: x.unflatten(0, lead) for k, x in storage.items()}, (*lead, self.steps)
+            )
+        torch._foreach_copy_(self._columns[t], [row[key] for key in self._keys])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"env": self.env.snapshot(), "memory": {key[0]: x for key, x in self._memory.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        self.env.restore(state["env"])
+        self._memory = {(name, "memory"): x.to(self.env.device) for name, x in state["memory"].items()}
+        return True
+
+
+class CollectorRollout:
+    """Any other TorchRL env, through a stock `Collector`. One seed only.
+
+    Such an env may draw from the global generators, so they are seeded afresh for each batch.
+    """
+
+    def __init__(self, env: EnvBase, policy: Policy, steps: int, rng: Random) -> None:
+        self.env, self.policy = env, policy
+        seed = rng.seeds()[0]
+        with global_seed(seed, env.device):
+            frames = steps * env.batch_size.numel()
+            self.collector = Collector(
+                env,
+                policy,
+                frames_per_batch=frames,
+                track_traj_ids=False,
+                auto_register_policy_transforms=False,
+            )
+            env.set_seed(seed)
+            self.collector.reset()
+
+    def collect(self, rng: Random) -> TensorDict:
+        self.policy.reseed(rng)
+        with global_seed(rng.fork("globals").seeds()[0], self.env.device):
+            return self.policy.contract.read_batch(self.collector.rollout(), self.policy.extras)
+
+    # The collector's own state_dict holds neither the env's state nor the step that it is about to take.
+    def state_dict(self) -> dict[str, Any]:
+        return {"env": snapshot(self.env), "step": self.collector._carrier.to_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        if state["env"] is None:
+            tell(
+                "Warning: this env holds state that cannot be saved, so new episodes start and the run will differ "
+                "from an unbroken one. Give the env `snapshot()` and `restore(snapshot)` methods to resume exactly."
+            )
+            return False
+        restore(self.env, state["env"])
+        self.collector._carrier.update(state["step"])
+        return True
