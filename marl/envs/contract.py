@@ -35,7 +35,30 @@ UNGROUPED = "agent"
 MAX_CHOICES = 65_536
 """The most values one component of a discrete action may have."""
 
-_NOT_OBSERVED = {"info", "state", "active", "mask", "success", "is_init", "step_count", "episode_reward"}
+RESERVED = {
+    "next",
+    "state",
+    "success",
+    "done",
+    "terminated",
+    "truncated",
+    "is_init",
+    "reward",
+    "critic_memory",
+}
+"""Keys at the root of a batch, which no group can be called."""
+
+_NOT_OBSERVED = {
+    "left",
+    "info",
+    "state",
+    "active",
+    "mask",
+    "success",
+    "is_init",
+    "step_count",
+    "episode_reward",
+}
 
 
 @dataclass(frozen=True)
@@ -74,6 +97,7 @@ class Contract:
     """Attributes:
     state: what the critic sees, if the env says.
     turns: the group that acts at each step of a round, if the env promises a fixed order.
+    waits: whether an agent can be inactive and still have a future.
     messages: the batch keys of the actions that are messages, for interventions.
     """
 
@@ -82,6 +106,7 @@ class Contract:
     has_success: bool = False
     turns: tuple[str, ...] = ()
     messages: tuple[Key, ...] = ()
+    waits: bool = False
 
     @classmethod
     def of(cls, env: EnvBase) -> "Contract":
@@ -108,7 +133,10 @@ class Contract:
             has_success="success" in observed,
             turns=tuple(getattr(env, "turns", ())),
         )
-        return dataclasses.replace(contract, messages=contract._find(getattr(env, "messages", ())))
+        waits = getattr(env, "waits", any(group.active_key for group in contract.groups))
+        return dataclasses.replace(
+            contract, messages=contract._find(getattr(env, "messages", ())), waits=waits
+        )
 
     def _find(self, messages: Sequence[str]) -> tuple[Key, ...]:
         keys = {dotted(action.space.key): action.space.key for _, action in self.actions()}
@@ -288,7 +316,9 @@ def _read_group(env: EnvBase, root: Key) -> Group:
             f"The group '{name}' needs a reward at {(*root, 'reward')} or at the root, with one value per env "
             f"or one for each of its {n_agents} agents. The reward spec has {env.reward_keys}."
         )
-    terminated_key = (*root, "terminated")
+    # TorchRL resets an env when any entry of its done spec is true, so an agent's exit can be `left` instead.
+    exits = [(*root, "left")] * (("left",) in seen)
+    exits += [key for key in env.full_done_spec.keys(True) if root and key == (*root, "terminated")]
     return Group(
         name,
         n_agents,
@@ -296,7 +326,7 @@ def _read_group(env: EnvBase, root: Key) -> Group:
         tuple(actions),
         reward_key,
         active_key=next(((*root, key) for key in ("active", "mask") if (key,) in seen), None),
-        terminated_key=terminated_key if root and terminated_key in env.full_done_spec.keys(True) else None,
+        terminated_key=next(iter(exits), None),
     )
 
 

@@ -1,23 +1,22 @@
 """A `Game` as a TorchRL env."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Binary, Categorical, Composite, TensorSpec, Unbounded
+from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from marl.envs.contract import Contract
-from marl.envs.game import Game, Specs, Split, Step
+from marl.envs.contract import RESERVED, Contract
+from marl.envs.game import Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
+from marl.envs.layout import flag, set_specs, to_tensordict
 from marl.envs.spaces import Data, Key, dotted, dtype_name, nest
 from marl.errors import UserError
 from marl.randomness import Random
-
-_RESERVED = {"next", "state", "success", "done", "terminated", "truncated", "is_init", "reward", "collector"}
 
 
 class GameEnv(EnvBase):
@@ -46,7 +45,8 @@ class GameEnv(EnvBase):
         self.game.prepare(self.device, split)
         self.turns, self.messages = game.turns, game.messages
         self._groups = dict(self.game.specs())
-        if clash := _RESERVED & set(self._groups):
+        self._sizes = {name: group.n for name, group in self._groups.items()}
+        if clash := RESERVED & set(self._groups):
             raise UserError(f"A group cannot be called {sorted(clash)}: batches use that key. Rename it.")
         if strangers := set(game.turns) - set(self._groups):
             raise UserError(f"turns names {sorted(strangers)}, but the groups are {list(self._groups)}.")
@@ -149,13 +149,9 @@ class GameEnv(EnvBase):
         return self._wrap(outcome | self.look())
 
     def _wrap(self, data: Data) -> TensorDict:
-        groups = {
-            name: TensorDict(batch_size=(*self.batch_size, group.n), device=self.device)
-            for name, group in self._groups.items()
-        }
         # Copies, because TorchRL writes into these tensors on a partial reset and they may be the state's own.
         copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in data.items()}
-        return TensorDict(groups, batch_size=self.batch_size, device=self.device).update(copies)
+        return to_tensordict(self, self._sizes, copies)
 
     def _fresh_state(self) -> dict[str, Tensor]:
         state = dict(self.game.reset(Random(self._keys, self._episode)))
@@ -191,39 +187,28 @@ class GameEnv(EnvBase):
         return own.float().reshape(shape[0], -1, 1).expand(*shape, 1)
 
     def _make_specs(self) -> None:
-        game, batch, device = self.game, self.batch_size, self.device
-        observed, acted, rewarded = (Composite(shape=batch, device=device) for _ in range(3))
-        masks = game.action_mask(self.state)
+        game = self.game
+        masks = {
+            key: flag(*mask.shape[2:]) for key, mask in _flatten(game.action_mask(self.state), ()).items()
+        }
+        observed: dict[str, Any] = {"is_init": flag(1)}
         for name, group in self._groups.items():
-            shape = (*batch, group.n)
-            inputs = {"observation": group.observation, "active": Categorical(2, dtype=torch.bool)}
-            observed[name] = _expand(inputs, shape, device)
-            for key, mask in _flatten(masks.get(name, {}), (name, "action_mask")).items():
-                observed[key] = Binary(shape=(*shape, *mask.shape[2:]), dtype=torch.bool, device=device)
-            acted[name] = _expand({"action": group.action}, shape, device)
-            rewarded[name] = _expand({"reward": Unbounded(1)}, shape, device)
-        flag = Categorical(2, (1,), dtype=torch.bool)
-        observed["is_init"] = _expand(flag, batch, device)
+            own = {("action_mask", *key[1:]): spec for key, spec in masks.items() if key[0] == name}
+            observed[name] = {"observation": group.observation, "active": flag(), **nest(own)}
         self._has_global_state = (global_spec := game.global_spec()) is not None
         if global_spec is not None:
-            observed["state"] = _expand(global_spec, batch, device)
+            observed["state"] = global_spec
         if game.success(self.state) is not None:
-            observed["success"] = _expand(Unbounded(1), batch, device)
-        self.observation_spec, self.action_spec, self.reward_spec = observed, acted, rewarded
-        self.done_spec = _expand(dict.fromkeys(("done", "terminated", "truncated"), flag), batch, device)
-        self._layout = {key: (spec.shape, spec.dtype) for key, spec in _flatten(observed, ()).items()}
-        self._on_turn = {
-            name: torch.tensor([turn == name for turn in self.turns], device=device) for name in self._groups
+            observed["success"] = Unbounded(1)
+        set_specs(self, self._sizes, observed, {name: group.action for name, group in self._groups.items()})
+        self._layout = {
+            key: (spec.shape, spec.dtype) for key, spec in _flatten(self.observation_spec, ()).items()
         }
-
-
-def _expand(specs: Specs, shape: Sequence[int], device: torch.device) -> TensorSpec:
-    if isinstance(specs, Mapping | Composite):
-        children = {name: _expand(child, shape, device) for name, child in specs.items()}
-        return Composite(children, shape=shape, device=device)
-    if not isinstance(specs, TensorSpec):
-        raise UserError(f"Expected a TorchRL spec such as Categorical(5) or Unbounded(3), got {specs!r}.")
-    return specs.to(device).expand(*shape, *specs.shape)
+        self._on_turn = {
+            name: torch.tensor([turn == name for turn in self.turns], device=self.device)
+            for name in self._groups
+        }
+        self.waits = bool(self.turns or game.active(self.state))
 
 
 def _flatten(value: Any, key: Key) -> dict[Key, Any]:

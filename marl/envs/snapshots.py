@@ -25,6 +25,10 @@ class _Opaque(Exception):
     pass
 
 
+class NotRestored(Exception):
+    """The env could not be put back as it was. The message says why."""
+
+
 def snapshot(env: EnvBase) -> dict[str, Any] | None:
     """The env's state, or None if it holds something that cannot be saved."""
     try:
@@ -46,7 +50,11 @@ def _snapshot(env: EnvBase) -> dict[str, Any]:
     }
 
 
-def restore(env: EnvBase, state: dict[str, Any]) -> None:
+def restore(env: EnvBase, state: dict[str, Any] | None) -> None:
+    if state is None:
+        raise NotRestored(
+            "it holds objects that cannot be saved, and has no `snapshot()` and `restore(snapshot)`"
+        )
     device = env.device or torch.device("cpu")
     if isinstance(env, TransformedEnv):
         restore(env.base_env, state["base"])

@@ -27,6 +27,15 @@ class EnvSource(Settings):
         """Why the envs cannot be put on another device, if they cannot."""
         return None
 
+    def warning(self) -> str | None:
+        """What a user should know before trusting results on this task."""
+        return None
+
+    @property
+    def imports(self) -> list[str]:
+        """Modules that the settings name, so that a run can record where to find them."""
+        return []
+
     def evaluation_envs(self, num_envs: int, episodes: int) -> int:
         """How many envs to evaluate on. Batched simulators run all episodes at once."""
         return episodes

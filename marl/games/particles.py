@@ -4,13 +4,30 @@ import torch
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
-from marl.envs.game import Game, Split
+from marl.envs.game import Game, Split, State
 from marl.envs.spaces import one_hot
+from marl.randomness import Random
 from marl.settings import Count
 
 TIME_STEP = 0.1
 DAMPING = 0.25
 THRUST = 5.0
+CONTACT_FORCE = 100.0
+CONTACT_MARGIN = 1e-3
+
+
+def scatter(rng: Random, n_agents: int, n_landmarks: int) -> dict[str, Tensor]:
+    """Agents at rest and landmarks, anywhere in the square from -1 to 1."""
+    position = rng.uniform(n_agents, 2, low=-1, high=1)
+    landmarks = rng.uniform(n_landmarks, 2, low=-1, high=1)
+    return {"position": position, "velocity": torch.zeros_like(position), "landmarks": landmarks}
+
+
+def contact_force(offsets: Tensor, touching: float) -> Tensor:
+    """The push on each agent from the others at `offsets[env, agent, other, 2]`, when closer than `touching`."""
+    distance = offsets.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+    overlap = torch.nn.functional.softplus(touching - distance, beta=1 / CONTACT_MARGIN)
+    return -(CONTACT_FORCE * overlap * offsets / distance).sum(2)
 
 
 class ParticleGame(Game):
@@ -28,6 +45,10 @@ class ParticleGame(Game):
 
     def strengths(self, choice: Tensor, n: int) -> Tensor:
         return choice if self.continuous_actions else one_hot(choice, n)
+
+    def to_landmarks(self, state: State) -> Tensor:
+        """`[env, agent, landmark, 2]`."""
+        return state["landmarks"][:, None] - state["position"][:, :, None]
 
     def move(
         self, position: Tensor, velocity: Tensor, move: Tensor, contact: Tensor | float = 0.0

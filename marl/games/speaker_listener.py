@@ -5,7 +5,7 @@ from torch import Tensor
 from torchrl.data import Unbounded
 
 from marl.envs.game import Agents, ByGroup, Split, State, Step
-from marl.games.particles import ParticleGame
+from marl.games.particles import ParticleGame, scatter
 from marl.randomness import Random
 
 REACH = 0.075 + 0.04
@@ -31,14 +31,8 @@ class SpeakerListener(ParticleGame):
         }
 
     def reset(self, rng: Random) -> State:
-        position = rng.uniform(1, 2, low=-1, high=1)
-        return {
-            "position": position,
-            "velocity": torch.zeros_like(position),
-            "landmarks": rng.uniform(3, 2, low=-1, high=1),
-            "goal": rng.integers(3, 1),
-            "heard": position.new_zeros(len(rng), 1, 3),
-        }
+        heard = torch.zeros(len(rng), 1, 3, device=rng.device)
+        return {**scatter(rng, 1, 3), "goal": rng.integers(3, 1), "heard": heard}
 
     def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
         moved = self.move(state["position"], state["velocity"], actions["listener"])
@@ -46,7 +40,7 @@ class SpeakerListener(ParticleGame):
         return Step(after, reward=-self._squared_distance(after))
 
     def observe(self, state: State) -> ByGroup:
-        offsets = (state["landmarks"] - state["position"]).flatten(1)[:, None]
+        offsets = self.to_landmarks(state).flatten(2)
         return {
             "speaker": self.colours[state["goal"]],
             "listener": torch.cat([state["velocity"], offsets, state["heard"]], -1),

@@ -11,7 +11,7 @@ from marl.nets.encoder import Batch, Encoder
 from marl.nets.heads import Joint, Style, head_size, make_head
 from marl.nets.models import MLP
 from marl.nets.senses import Vector
-from marl.nets.stacking import Perceptron, fold, unfold
+from marl.nets.stacking import Linear, Perceptron, fold, unfold
 from marl.randomness import Random
 
 
@@ -42,9 +42,8 @@ class Actor(nn.Module):
         self.body = Perceptron(members, sizes, model.activation, last_gain=0.1)
         if candidates is not None and any(self.points):
             self.candidates = Vector(members, candidates, model, keep=1)
-            self.candidate_code = Perceptron(
-                members, (self.candidates.n_out, model.embedding, model.embedding), model.activation
-            )
+            # One layer is enough: a second, linear one would only repeat the last layer of the query.
+            self.candidate_code = Linear(members, self.candidates.n_out, model.embedding)
 
     def forward(self, batch: Batch) -> Joint:
         """The distribution at every step of the sequences `[stack, env, time]`."""
@@ -72,7 +71,10 @@ class Actor(nn.Module):
         return fold(data[space.key], self.encoder.copies, len(space.shape))
 
     def _match(self, query: Tensor, candidates: Tensor) -> Tensor:
-        return (self.candidate_code(candidates) * query.unsqueeze(-2)).sum(-1) / math.sqrt(query.shape[-1])
+        codes = self.body.activation(self.candidate_code.rows(candidates.flatten(1, -2)))
+        # On a CPU, a product and a sum beat a batch of tiny matrix products.
+        query = query.unsqueeze(-2) / math.sqrt(query.shape[-1])
+        return (codes.view(*candidates.shape[:-1], -1) * query).sum(-1)
 
 
 def _can_point(action: Action, candidates: Space | None) -> bool:

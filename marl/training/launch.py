@@ -33,7 +33,7 @@ def start(config: RunConfig) -> list[Run]:
     root = Path(config.run_dir).expanduser() if config.run_dir else _new_folder(config)
     require_unused(root)
     folders = {seed: RunFolder(root / f"seed_{seed}" if config.seeds else root) for seed in seeds}
-    device, reason = _device(config)
+    device, reason = _prepare(config)
     stored = config.to_dict()
     for stack in _stacks(config, seeds):
         with contextlib.closing(Trainer(config, stack, device)) as trainer:
@@ -86,7 +86,7 @@ def resume(run: str | os.PathLike[str], changes: Mapping[str, Any]) -> list[Run]
             )
     for members in waiting.values():
         config = members[0][1]
-        device, reason = _device(config)
+        device, reason = _prepare(config)
         for stack in _stacks(config, members):
             _resume_stack(stack, device, reason, Path(run))
     return [Run(folder) for folder in folders]
@@ -162,8 +162,10 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
         print(f"Run folder: {folder.dir}")
 
 
-def _device(config: RunConfig) -> tuple[torch.device, str]:
+def _prepare(config: RunConfig) -> tuple[torch.device, str]:
     config.logger.check()
+    if not isinstance(config.task, Game) and (warning := config.task.warning()):
+        tell(f"Warning: {warning}")
     device, reason = choose_device(
         config.device, None if isinstance(config.task, Game) else config.task.cpu_only()
     )

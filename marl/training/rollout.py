@@ -10,7 +10,7 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
 from marl.envs.game_env import GameEnv
-from marl.envs.snapshots import restore, snapshot
+from marl.envs.snapshots import NotRestored, restore, snapshot
 from marl.envs.spaces import Data
 from marl.errors import UserError
 from marl.nets.policy import Policy
@@ -100,8 +100,8 @@ class CollectorRollout:
 
     def __init__(self, env: EnvBase, policy: Policy, steps: int, rng: Random) -> None:
         self.env, self.policy = env, policy
-        seed = rng.seeds()[0]
-        with global_seed(seed, env.device):
+        self._seed = rng.seeds()[0]
+        with global_seed(self._seed, env.device):
             frames = steps * env.batch_size.numel()
             self.collector = Collector(
                 env,
@@ -110,7 +110,11 @@ class CollectorRollout:
                 track_traj_ids=False,
                 auto_register_policy_transforms=False,
             )
-            env.set_seed(seed)
+        self._restart(self._seed)
+
+    def _restart(self, seed: int) -> None:
+        with global_seed(seed, self.env.device):
+            self.env.set_seed(seed)
             self.collector.reset()
 
     def collect(self, rng: Random) -> TensorDict:
@@ -123,12 +127,13 @@ class CollectorRollout:
         return {"env": snapshot(self.env), "step": self.collector._carrier.to_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        if state["env"] is None:
+        try:
+            restore(self.env, state["env"])
+        except NotRestored as reason:
             tell(
-                "Warning: this env holds state that cannot be saved, so new episodes start and the run will differ "
-                "from an unbroken one. Give the env `snapshot()` and `restore(snapshot)` methods to resume exactly."
+                f"Warning: new episodes start, so the run will differ from an unbroken one. In this env, {reason}."
             )
+            self._restart(Random.from_seeds([self._seed]).fork("restart").seeds()[0])
             return False
-        restore(self.env, state["env"])
         self.collector._carrier.update(state["step"])
         return True

@@ -1,0 +1,1 @@
+_target_: marl.envs.adapters.farama.PettingZoo

@@ -1,0 +1,1 @@
+"""Other libraries' envs as TorchRL envs in the multi-agent layout."""

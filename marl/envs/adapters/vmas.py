@@ -1,0 +1,194 @@
+"""VMAS scenarios (Bettini et al. 2022).
+
+TorchRL's `VmasEnv` reports the time limit as termination and cannot be saved, and all VMAS envs in a process
+share one random state. This adapter reseeds that state before every call, from its own seed and call count.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import runpy
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Unbounded
+from torchrl.envs import EnvBase
+
+from marl.envs.adapters.groups import group_agents
+from marl.envs.adapters.gym_spaces import flatten, leaf_specs
+from marl.envs.adapters.vmas_state import capture, put_back
+from marl.envs.game import Split
+from marl.envs.layout import set_specs, to_tensordict
+from marl.envs.spaces import Data, nest
+from marl.envs.tasks import EnvSource
+from marl.errors import UserError, unknown
+from marl.settings import Count
+
+OWN_SCENARIOS = {"speaker_listener": "marl.games.vmas_speaker_listener.Scenario"}
+SHARED_GOAL = {
+    "simple_speaker_listener": "task=speaker_listener, or task.scenario=speaker_listener to stay in VMAS",
+    "simple_reference": "task=reference",
+    "simple_adversary": "task=pettingzoo task.env=mpe2.simple_adversary_v3",
+    "simple_push": "task=pettingzoo task.env=mpe2.simple_push_v3",
+}
+"""Scenarios that draw one goal for the whole batch, and what to use instead."""
+
+
+class VMAS(EnvSource):
+    """A VMAS scenario. Agents are grouped by name and spec."""
+
+    scenario: Any = "navigation"
+    """A bundled scenario's name, a Python file that defines `Scenario`, or `module.Class`."""
+    continuous_actions: bool = True
+    max_steps: Count = 100
+    options: dict[str, Any] = field(default_factory=dict)
+    """The scenario's own arguments, such as `n_agents`."""
+
+    def validate(self) -> None:
+        if isinstance(self.scenario, str) and self.scenario.endswith(".py"):
+            self.scenario = str(Path(self.scenario).absolute())
+
+    @property
+    def imports(self) -> list[str]:
+        return [self.scenario] if isinstance(self.scenario, str) and "." in self.scenario else []
+
+    def warning(self) -> str | None:
+        if not isinstance(self.scenario, str) or self.scenario not in SHARED_GOAL:
+            return None
+        return (
+            f"VMAS's {self.scenario} draws one goal for all envs of a batch, and again only when all of them reset, "
+            f"so scores mislead. Use {SHARED_GOAL[self.scenario]}."
+        )
+
+    def make(self, num_envs: int, device: torch.device, split: Split) -> EnvBase:
+        with warnings.catch_warnings():
+            # VMAS only warns about an argument that a scenario does not know.
+            warnings.filterwarnings("error", "Scenario kwargs")
+            try:
+                env = _vmas().make_env(
+                    self._scenario(), num_envs, device, self.continuous_actions, seed=0, **self.options
+                )
+            except UserWarning as warning:
+                raise UserError(f"task.options has a key that the scenario does not use. {warning}") from None
+        return VmasEnv(env, self.max_steps)
+
+    def _scenario(self) -> Any:
+        if not isinstance(self.scenario, str):
+            if not callable(self.scenario):
+                raise UserError(
+                    f"task.scenario must be a name, a file or a scenario class, got {self.scenario!r}."
+                )
+            return self.scenario()
+        vmas, name = _vmas(), OWN_SCENARIOS.get(self.scenario, self.scenario)
+        bundled = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
+        if name in bundled:
+            return name
+        if name.endswith(".py"):
+            if not Path(name).is_file() or "Scenario" not in (defined := runpy.run_path(name)):
+                raise UserError(
+                    f"task.scenario must be a file that defines a class `Scenario`, but {name} is not."
+                )
+            return defined["Scenario"]()
+        module, _, member = name.rpartition(".")
+        try:
+            return getattr(importlib.import_module(module), member)()
+        except (ModuleNotFoundError, AttributeError, ValueError):
+            raise unknown("VMAS scenario", name, sorted([*bundled, *OWN_SCENARIOS])) from None
+
+
+@functools.cache
+def _vmas() -> Any:
+    # VMAS imports the old gym, which prints an advertisement.
+    with contextlib.redirect_stderr(io.StringIO()):
+        return importlib.import_module("vmas")
+
+
+class VmasEnv(EnvBase):
+    def __init__(self, env: Any, max_steps: int) -> None:
+        super().__init__(batch_size=(env.num_envs,), device=env.device)
+        self._vmas, self._max_steps = env, max_steps
+        self._seed = self._calls = 0
+        spaces = list(zip(env.observation_space, env.action_space, strict=True))
+        index = {agent.name: i for i, agent in enumerate(env.agents)}
+        groups = group_agents({name: spaces[i] for name, i in index.items()})
+        self._groups = {name: [index[agent] for agent in agents] for name, agents in groups.items()}
+        self._sizes = {name: len(members) for name, members in self._groups.items()}
+        firsts = {name: spaces[members[0]] for name, members in self._groups.items()}
+        set_specs(
+            self,
+            self._sizes,
+            observed=nest(
+                {k: v for g, s in firsts.items() for k, v in leaf_specs(s[0], (g, "observation")).items()}
+            )
+            | ({"success": Unbounded(1)} if hasattr(env.scenario, "success") else {}),
+            actions={name: leaf_specs(action, ())[()] for name, (_, action) in firsts.items()},
+        )
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed, self._calls = seed or 0, 0
+
+    def _reseed(self) -> None:
+        self._calls += 1
+        self._vmas.seed(int(np.random.SeedSequence([self._seed, self._calls]).generate_state(1)[0]))
+
+    def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
+        self._reseed()
+        where = None if tensordict is None else tensordict.get("_reset", None)
+        if where is None or where.all():
+            self._vmas.reset(return_observations=False)
+        else:
+            for index in where.flatten().nonzero()[:, 0].tolist():
+                self._vmas.reset_at(index, return_observations=False)
+        (observations,) = self._vmas.get_from_scenario(True, False, False, False)
+        return to_tensordict(self, self._sizes, self._observed(observations))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._reseed()
+        actions = {
+            i: action.clone()
+            for name, members in self._groups.items()
+            for i, action in zip(members, tensordict[name, "action"].unbind(1), strict=True)
+        }
+        observations, rewards, terminated, _ = self._vmas.step([actions[i] for i in sorted(actions)])
+        truncated = (self._vmas.steps >= self._max_steps) & ~terminated
+        data = self._observed(observations)
+        for name, members in self._groups.items():
+            data[name, "reward"] = torch.stack([rewards[i].float().reshape(-1, 1) for i in members], 1)
+        for name, flag in (
+            ("terminated", terminated),
+            ("truncated", truncated),
+            ("done", terminated | truncated),
+        ):
+            data[name,] = flag[:, None]
+        return to_tensordict(self, self._sizes, data)
+
+    def _observed(self, observations: Sequence[Any]) -> Data:
+        data: Data = {}
+        for name, members in self._groups.items():
+            space = self._vmas.observation_space[members[0]]
+            leaves = [flatten(space, observations[i], (name, "observation")) for i in members]
+            data |= {key: torch.stack([own[key] for own in leaves], 1).float() for key in leaves[0]}
+        if hasattr(self._vmas.scenario, "success"):
+            success: Tensor = self._vmas.scenario.success()
+            data["success",] = success.float()[:, None]
+        return data
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "seed": self._seed,
+            "calls": self._calls,
+            "steps": self._vmas.steps,
+            "world": capture(self._vmas),
+        }
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self._seed, self._calls, self._vmas.steps = snapshot["seed"], snapshot["calls"], snapshot["steps"]
+        put_back(self._vmas, snapshot["world"])

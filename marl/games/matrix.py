@@ -1,0 +1,61 @@
+"""One-shot games from a payoff table. The default is the climbing game (Claus and Boutilier 1998)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import Categorical, Unbounded
+
+from marl.envs.game import Agents, ByGroup, Game, Split, State, Step
+from marl.randomness import Random
+from marl.settings import BadSetting
+
+
+class Matrix(Game):
+    """Each player picks one index into the payoff table. In a shared game, success is the best cell."""
+
+    payoffs: Any = ((11, -30, 0), (-30, 7, 6), (0, 0, 5))
+    """Nested lists, one level for each player."""
+    shared: bool = True
+    """Whether a cell is one payoff for all. If not, it is a list with a payoff for each player."""
+
+    def validate(self) -> None:
+        try:
+            table = torch.as_tensor(self.payoffs, dtype=torch.float64)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise BadSetting(
+                f"payoffs should be nested lists of numbers, of equal lengths: {error}"
+            ) from None
+        if not table.ndim or not table.numel() or not table.isfinite().all():
+            raise BadSetting(f"payoffs should be a table of finite numbers, got {self.payoffs!r}.")
+        if not self.shared and table.shape[-1] != table.ndim - 1:
+            raise BadSetting(
+                f"payoffs should hold a payoff for each player in each cell, got shape {list(table.shape)}."
+            )
+        self.payoffs = table.tolist()
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        table = torch.tensor(self.payoffs, device=device)
+        self.table = table.unsqueeze(-1).expand(*table.shape, table.ndim) if self.shared else table
+        self.players = [f"player_{i}" for i in range(self.table.shape[-1])]
+
+    def specs(self) -> dict[str, Agents]:
+        return {
+            name: Agents(Unbounded(1), Categorical(self.table.shape[i]))
+            for i, name in enumerate(self.players)
+        }
+
+    def reset(self, rng: Random) -> State:
+        return {"payoffs": self.table.new_zeros(len(rng), len(self.players))}
+
+    def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
+        payoffs = self.table[tuple(actions[name][:, 0] for name in self.players)]
+        return Step(
+            {"payoffs": payoffs}, dict(zip(self.players, payoffs.unbind(1), strict=True)), terminated=True
+        )
+
+    def observe(self, state: State) -> ByGroup:
+        return dict.fromkeys(self.players, torch.ones_like(state["payoffs"][:, :1, None]))
+
+    def success(self, state: State) -> Tensor | None:
+        return state["payoffs"][:, 0] == self.table.max() if self.shared else None
