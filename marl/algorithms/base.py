@@ -47,6 +47,9 @@ class Algorithm(Settings):
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> "Learner":
         raise NotImplementedError
 
+    def before_collecting(self, policy: Policy, frames: int) -> None:
+        """Called with the frames so far, for a schedule of `policy.exploration`."""
+
     def lr_scale(self, frames: int) -> float:
         return 1 - 0.9 * min(1, frames / self.anneal_frames) if self.anneal_frames else 1.0
 
@@ -61,12 +64,17 @@ class Learner:
             at `critic_lr`. Each tensor in it has the leading `member` dimension of `nets.stacking`.
     """
 
-    loss: nn.Module
-
-    def __init__(self, algo: Algorithm, policy: Policy, **networks: nn.Module) -> None:
+    def __init__(
+        self,
+        algo: Algorithm,
+        policy: Policy,
+        loss: nn.Module,
+        networks: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        self.loss = loss
         self.policy = policy
         self.contract = policy.contract
-        self.networks = nn.ModuleDict({"actor": policy.module, **networks})
+        self.networks = nn.ModuleDict({"actor": policy.module, **(networks or {})})
         self.sequence_length = _sequence_length(algo, policy)
         self._memories: dict[str, Tensor] = {}
 
@@ -76,9 +84,6 @@ class Learner:
 
     def after_step(self) -> None:
         """Called after each gradient step."""
-
-    def before_collecting(self, frames: int) -> None:
-        """Called with the frames so far, for schedules."""
 
     def track(self, batch: TensorDict) -> None:
         """Update the statistics that observations are normalised with."""

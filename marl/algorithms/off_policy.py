@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from marl.algorithms.base import Algorithm, Learner, take
+from marl.envs.contract import Contract
 from marl.errors import UserError
 from marl.nets.encoder import Encoder
 from marl.nets.policy import Policy
@@ -81,10 +82,26 @@ class OffPolicyLearner(Learner):
 
     Recurrent networks start each sequence from the memory that was stored with it (Kapturowski et al. 2019).
     A minibatch holds `noise_key`, from which `minibatch_noise` makes the loss's random numbers.
+
+    Args:
+        offline_encoders: those whose memory the rollout does not record.
+        independent: whether the loss uses `until_next_turn`, which needs sequences that span the turns.
     """
 
-    def __init__(self, algo: OffPolicy, policy: Policy, num_envs: int, **networks: nn.Module) -> None:
-        super().__init__(algo, policy, **networks)
+    def __init__(
+        self,
+        algo: OffPolicy,
+        policy: Policy,
+        loss: nn.Module,
+        num_envs: int,
+        networks: Mapping[str, nn.Module],
+        offline_encoders: list[Encoder],
+        independent: bool,
+    ) -> None:
+        super().__init__(algo, policy, loss, networks)
+        if independent and self.contract.waits and not policy.model.cell:
+            self.sequence_length = algo.steps
+        self.offline_encoders = offline_encoders
         self._settings = algo
         if algo.buffer_size < max(num_envs * algo.steps, algo.warmup_frames):
             raise UserError(
@@ -97,8 +114,6 @@ class OffPolicyLearner(Learner):
         self._targets: list[Tensor] = [
             p for name in followed for p in self.networks[f"target_{name}"].parameters()
         ]
-        self.offline_encoders: list[Encoder] = []
-        """The encoders whose memory the rollout does not record."""
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         algo, length = self._settings, self.sequence_length
@@ -121,6 +136,23 @@ class OffPolicyLearner(Learner):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.replay.load_state_dict(state["replay"], self._sources[0].device)
+
+
+def until_next_turn(contract: Contract, minibatch: TensorDictBase, future: Tensor, gamma: float) -> Tensor:
+    """Where an agent waits, replace the estimate `future[stack, sequence, time, agent]` with what happened.
+
+    A waiting agent's own observation need not show what it did: a speaker does not see its message. So an
+    independent learner credits an action with the real rewards up to its next turn, or the sequence's end.
+    """
+    if not contract.waits:
+        return future
+    after = minibatch["next"]
+    reward = contract.team(after, "reward")
+    waits = ~(contract.team(after, "active") | after["done"] | contract.terminated(minibatch))
+    futures = list(future.unbind(2))
+    for t in reversed(range(len(futures) - 1)):
+        futures[t] = torch.where(waits[:, :, t], reward[:, :, t + 1] + gamma * futures[t + 1], futures[t])
+    return torch.stack(futures, 2)
 
 
 def minibatch_noise(minibatch: TensorDictBase) -> Random:

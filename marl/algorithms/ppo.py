@@ -104,7 +104,7 @@ class TeamPPOLoss(MAPPOLoss):
             own = at(minibatch.select(actor.group.name, "is_init"), steps)
             joint = actor(own)
             log_probs.append(spread(joint.log_prob(own), steps, length))
-            entropies.append(spread(joint.entropy(), steps, length))
+            entropies.append(spread(joint.entropy, steps, length))
         return torch.where(minibatch["active"], torch.cat(log_probs, -1), 0), torch.cat(entropies, -1)
 
     # TorchRL's hooks for a custom distribution. It only hands the "distribution" back to ask for its entropy.
@@ -120,8 +120,8 @@ class PPOLearner(Learner):
         self.algo = algo
         self.critic = algo.critic(rng.fork("critic"), policy.contract, policy.model, with_actions=False)
         self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, decay=0.95)
-        super().__init__(algo, policy, critic=self.critic, returns=self.returns)
-        self.loss = TeamPPOLoss(policy, self.critic, algo.clip, algo.entropy)
+        loss = TeamPPOLoss(policy, self.critic, algo.clip, algo.entropy)
+        super().__init__(algo, policy, loss, {"critic": self.critic, "returns": self.returns})
         self.gae = MultiAgentGAE(
             gamma=algo.gamma, lmbda=algo.gae_lambda, value_network=None, device=rng.device
         )

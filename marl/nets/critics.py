@@ -37,6 +37,14 @@ def _active(group: Group) -> Space:
     return Space((group.name, "active"), (group.name, "active"), (), (), "real", "bool")
 
 
+def team_encoder(rng: Random, contract: Contract, model: MLP, name: str) -> Encoder:
+    """Of the global state, or else of all observations. `name` tells its memory from other critics'."""
+    groups = contract.groups
+    inputs = [(contract.state, 0)] if contract.state else [(g.observations, g.n_agents) for g in groups]
+    inputs += [((_active(group),), group.n_agents) for group in groups]
+    return Encoder(rng, inputs, model, ("critic_memory", name), team=True)
+
+
 class Critic(nn.Module):
     def __init__(self, contract: Contract, encoders: Sequence[Encoder]) -> None:
         super().__init__()
@@ -59,16 +67,16 @@ class Critic(nn.Module):
 
 
 class CentralCritic(Critic):
-    """One network on the global state, or else on all observations, with an output for each agent."""
+    """One network on what the whole team sees, with an output for each agent."""
 
-    def __init__(self, rng: Random, contract: Contract, model: MLP, with_actions: bool) -> None:
+    def __init__(
+        self, rng: Random, contract: Contract, model: MLP, with_actions: bool, name: str = "critic"
+    ) -> None:
         groups = contract.groups
-        inputs = [(contract.state, 0)] if contract.state else [(g.observations, g.n_agents) for g in groups]
-        inputs += [((_active(group),), group.n_agents) for group in groups]
-        encoder = Encoder(rng, inputs, model, ("critic_memory",), team=True)
+        encoder = team_encoder(rng, contract, model, name)
         super().__init__(contract, [encoder])
         n_in = encoder.n_out + with_actions * sum(action_size(group) * group.n_agents for group in groups)
-        self.body = Perceptron(encoder.rng, (n_in, *_hidden(model), contract.n_agents), model.activation)
+        self.body = Perceptron(encoder.rng, (n_in, *model.critic_sizes, contract.n_agents), model.activation)
 
     def forward(self, perceived: Sequence[Tensor], actions: Actions | None = None) -> Tensor:
         x = perceived[0].squeeze(-2)
@@ -90,13 +98,15 @@ class CentralCritic(Critic):
 class LocalCritics(Critic):
     """A network per group. Each agent's value rests on its own observation and action alone."""
 
-    def __init__(self, rng: Random, contract: Contract, model: MLP, with_actions: bool) -> None:
+    def __init__(
+        self, rng: Random, contract: Contract, model: MLP, with_actions: bool, name: str = "critic"
+    ) -> None:
         encoders = [
             Encoder(
                 rng.fork(group.name),
                 [(group.observations, group.n_agents), ((_active(group),), group.n_agents)],
                 model,
-                (group.name, "critic_memory"),
+                ("critic_memory", name, group.name),
                 team=False,
             )
             for group in contract.groups
@@ -104,7 +114,7 @@ class LocalCritics(Critic):
         super().__init__(contract, encoders)
         self.bodies = nn.ModuleList(
             Perceptron(
-                e.rng, (e.n_out + with_actions * action_size(group), *_hidden(model), 1), model.activation
+                e.rng, (e.n_out + with_actions * action_size(group), *model.critic_sizes, 1), model.activation
             )
             for e, group in zip(encoders, self.groups, strict=True)
         )
@@ -122,7 +132,3 @@ class LocalCritics(Critic):
         if own is not None:
             x = torch.cat([x, fold(own, copies)], -1)
         return unfold(self.bodies[i](x), copies).squeeze(-1)
-
-
-def _hidden(model: MLP) -> tuple[int, ...]:
-    return model.hidden if model.critic_hidden is None else model.critic_hidden

@@ -56,6 +56,9 @@ class Choice:
     def log_probs(self) -> Tensor:
         return self.scores.log_softmax(-1)
 
+    def legal(self) -> Tensor:
+        return self.scores > _ILLEGAL
+
     def mode(self) -> Tensor:
         return self.space.from_index(self.scores.argmax(-1))
 
@@ -63,7 +66,7 @@ class Choice:
         """With probability `exploration`, a legal value at random."""
         probs = self._probs()
         if exploration:
-            legal = (self.scores > _ILLEGAL).float()
+            legal = self.legal().float()
             probs = torch.lerp(probs, legal / legal.sum(-1, keepdim=True).clamp_min(1), exploration)
         cumulative = probs.cumsum(-1)
         return self.space.from_index((cumulative < noise.unsqueeze(-1) * cumulative[..., -1:]).sum(-1))
@@ -130,10 +133,12 @@ class SquashedGaussian(Point):
         self.log_scale = 6 * (spread + 1.1).sigmoid() - 5
 
     def sample(self, noise: Tensor, exploration: float) -> Tensor:
-        return self._from_unit(self.unsquashed(gaussian(noise)).tanh())
+        return self._from_unit(self._unsquashed(gaussian(noise)).tanh())
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.log_density(features(self.space, value).clamp(-1 + 1e-6, 1 - 1e-6).atanh())
+        unsquashed = features(self.space, value).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+        normal = (unsquashed - self.raw) * (-self.log_scale).exp()
+        return (-0.5 * normal.square() - self.log_scale - _HALF_LOG_TAU - _log_tanh_slope(unsquashed)).sum(-1)
 
     def entropy(self) -> Tensor:
         """There is no closed form, so the effect of tanh is integrated by Gauss-Hermite quadrature."""
@@ -144,14 +149,10 @@ class SquashedGaussian(Point):
         return (self.log_scale + _HALF_LOG_TAU + 0.5 + squeeze).sum(-1)
 
     def relaxed(self, rng: Random, temperature: float) -> Tensor:
-        return self.unsquashed(rng.normal(*self.raw.shape[1:])).tanh()
+        return self._unsquashed(rng.normal(*self.raw.shape[1:])).tanh()
 
-    def unsquashed(self, normal: Tensor) -> Tensor:
+    def _unsquashed(self, normal: Tensor) -> Tensor:
         return self.raw + self.log_scale.exp() * normal
-
-    def log_density(self, unsquashed: Tensor) -> Tensor:
-        normal = (unsquashed - self.raw) * (-self.log_scale).exp()
-        return (-0.5 * normal.square() - self.log_scale - _HALF_LOG_TAU - _log_tanh_slope(unsquashed)).sum(-1)
 
 
 @functools.cache
@@ -196,6 +197,7 @@ class Joint:
     def log_prob(self, actions: Batch) -> Tensor:
         return functools.reduce(torch.add, [head.log_prob(actions[head.space.key]) for head in self.heads])
 
+    @functools.cached_property
     def entropy(self) -> Tensor:
         return functools.reduce(torch.add, [head.entropy() for head in self.heads])
 

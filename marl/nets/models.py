@@ -29,6 +29,10 @@ class MLP(Settings):
 
     cell: ClassVar[Literal["gru", "lstm"] | None] = None
 
+    @property
+    def critic_sizes(self) -> tuple[int, ...]:
+        return self.hidden if self.critic_hidden is None else self.critic_hidden
+
 
 class GRU(MLP):
     """Actors and critics with a GRU between the encoder and the hidden layers."""

@@ -7,10 +7,6 @@ from collections.abc import Mapping, Sequence
 from tqdm import tqdm
 
 
-def tell(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
-
-
 def format_scores(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {scores[name]:.3f}" for name in ("return", "success") if name in scores)
 

@@ -17,7 +17,8 @@ from marl.envs.contract import Contract
 from marl.envs.game import Game
 from marl.errors import UserError
 from marl.nets.stacking import join_states
-from marl.runs.console import Progress, format_scores, tell
+from marl.notices import tell
+from marl.runs.console import Progress, format_scores
 from marl.runs.folder import Run, RunFolder, package_versions, require_unused
 from marl.training.device import choose_device
 from marl.training.loop import Trainer

@@ -57,7 +57,7 @@ class Trainer:
     def iterate(self) -> list[dict[str, float]]:
         """Collect a batch and learn from it. Returns each seed's metrics."""
         start = time.perf_counter()
-        self.learner.before_collecting(self.frames)
+        self.config.algo.before_collecting(self.policy, self.frames)
         batch = self.rollout.collect(self.rng.fork("collect", self.frames))
         self._require_finite({dotted(_key(key)): x for key, x in batch.items(True, True)}, "env")
         projected = self.env.guard.verify(batch, env_dim=1)

@@ -14,8 +14,8 @@ from marl.envs.snapshots import NotRestored, restore, snapshot
 from marl.envs.spaces import Data
 from marl.errors import UserError
 from marl.nets.policy import Policy
+from marl.notices import tell
 from marl.randomness import Random, global_seed
-from marl.runs.console import tell
 
 
 class Rollout(Protocol):

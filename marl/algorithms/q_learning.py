@@ -1,0 +1,218 @@
+"""IQL (Tan 1993), VDN (Sunehag et al. 2018) and QMIX (Rashid et al. 2018), with double Q-learning.
+
+The stacked networks are run here, and TorchRL's `DQNLoss` and `QMixerLoss` get their outputs: those losses
+would run a recurrent target network across the ends of episodes.
+
+An action with several components has values for each (Tavakoli et al. 2018), and an agent's value is their
+mean. In VDN and QMIX an agent whose turn it is not has the value 0.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.objectives import DQNLoss, LossModule, QMixerLoss
+
+from marl.algorithms.base import Learner, agent_mean
+from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
+from marl.envs.contract import Contract
+from marl.envs.spaces import dotted
+from marl.nets.critics import LocalCritics
+from marl.nets.mixers import MonotonicMixer, SumMixer
+from marl.nets.policy import Policy
+from marl.notices import tell
+from marl.randomness import Random
+from marl.settings import Count, Fraction
+
+
+class IQL(OffPolicy):
+    """Each agent learns its own action values from its own reward."""
+
+    exploration: Fraction = 0.05
+    """The chance of a random action, once it has fallen from 1 over `exploration_frames`."""
+    exploration_frames: Count = 50_000
+
+    style = "values"
+
+    def refusal(self, contract: Contract) -> str | None:
+        continuous = [
+            dotted(action.space.key) for _, action in contract.actions() if not action.space.discrete
+        ]
+        if not continuous:
+            return None
+        return (
+            f"it takes the best of a finite set of actions, and {continuous[0]} is continuous. Use mappo, maddpg "
+            "or masac, or give the task discrete actions."
+        )
+
+    def before_collecting(self, policy: Policy, frames: int) -> None:
+        policy.exploration = 1 - (1 - self.exploration) * min(1, frames / self.exploration_frames)
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
+        loss = IQLLoss(self, rng, policy)
+        networks = {
+            "target_actor": loss.target_actors,
+            "critic": loss.waiting,
+            "target_critic": loss.target_waiting,
+        }
+        encoders = [encoder for critic in loss.waiting for encoder in critic.encoders]
+        return OffPolicyLearner(self, policy, loss, num_envs, networks, encoders, independent=True)
+
+
+class VDN(IQL):
+    """The team's value is the sum of the agents' values. The team's reward is the mean of theirs."""
+
+    def make_mixer(self, rng: Random, policy: Policy) -> SumMixer:
+        return SumMixer()
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
+        loss = MixerLoss(self, policy, self.make_mixer(rng.fork("mixer"), policy))
+        networks = {
+            "target_actor": loss.target_actors,
+            "mixer": loss.mixer,
+            "target_mixer": loss.target_mixer,
+        }
+        return _TeamLearner(self, policy, loss, num_envs, networks, loss.mixer.encoders, independent=False)
+
+
+class QMIX(VDN):
+    """The team's value rises with each agent's, in a way that depends on the state."""
+
+    mixer_size: Count = 32
+
+    def make_mixer(self, rng: Random, policy: Policy) -> SumMixer:
+        return MonotonicMixer(rng, policy.contract, policy.model, self.mixer_size)
+
+
+class _TeamLearner(OffPolicyLearner):
+    _checked = False
+
+    def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
+        if not self._checked and (rewards := self.contract.team(batch["next"], "reward")).any():
+            self._checked = True
+            if (rewards != rewards[..., :1]).any():
+                tell(
+                    "Warning: the agents' rewards differ, and this algorithm has all of them maximise the mean."
+                )
+        return super().minibatches(batch, rng)
+
+
+def _best(values: Tensor) -> Tensor:
+    return values.amax(-1, keepdim=True)
+
+
+class _ValueLoss(LossModule):
+    """Lays the action components of all agents side by side, as the columns that TorchRL takes for agents."""
+
+    def __init__(self, algo: IQL, policy: Policy) -> None:
+        super().__init__()
+        self.algo, self.policy = algo, policy
+        self.target_actors = target_of(policy.module)
+        contract, device = policy.contract, next(policy.parameters()).device
+        self._width = max(action.space.n for _, action in contract.actions())
+        owners, first = [], 0
+        for actor in policy.actors:
+            owners += [first + i for i in range(actor.group.n_agents) for _ in range(actor.noise_size)]
+            first += actor.group.n_agents
+        self.owner = torch.tensor(owners, device=device)
+        belongs = torch.eye(contract.n_agents, device=device)[self.owner]
+        self.to_agents = belongs / belongs.sum(0)
+
+    def columns(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        """Action values `[..., column, value]`, the actions taken, and the next step's values `[..., column]`."""
+        values, actions, futures = [], [], []
+        for actor, target in zip(self.policy.actors, self.target_actors, strict=True):
+            heads = actor(minibatch).heads
+            padded = [nn.functional.pad(head.scores, (0, self._width - head.space.n)) for head in heads]
+            values.append(torch.cat(padded, -2).flatten(3, 4))
+            actions.append(
+                torch.cat([h.space.to_index(minibatch[h.space.key]) for h in heads], -1).flatten(3)
+            )
+            with torch.no_grad():
+                pairs = zip(actor.following(minibatch).heads, target.following(minibatch).heads, strict=True)
+                chosen = [
+                    judge.scores.gather(-1, own.scores.argmax(-1, keepdim=True)) for own, judge in pairs
+                ]
+                futures.append(torch.cat(chosen, -2).flatten(3))
+        return torch.cat(values, 3), torch.cat(actions, 3), torch.cat(futures, 3)
+
+
+class IQLLoss(_ValueLoss):
+    """Where agents wait for their turn, a critic values the waiting, for which there is no action value."""
+
+    def __init__(self, algo: IQL, rng: Random, policy: Policy) -> None:
+        super().__init__(algo, policy)
+        contract = policy.contract
+        self.waiting: Any = nn.ModuleList(
+            LocalCritics(rng.fork("waiting"), contract, policy.model, with_actions=False)
+            for _ in range(contract.waits)
+        )
+        self.target_waiting = target_of(self.waiting)
+        network = TensorDictModule(_best, in_keys=["action_value"], out_keys=["chosen_action_value"])
+        self.dqn = DQNLoss(network, action_space="categorical", delay_value=False, reduction="none")
+        self.dqn.make_value_estimator(gamma=algo.gamma)
+
+    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+        contract, gamma = self.policy.contract, self.algo.gamma
+        values, actions, future = self.columns(minibatch)
+        active, reward = contract.team(minibatch, "active"), contract.team(minibatch["next"], "reward")
+        terminated, acts_next = contract.terminated(minibatch), contract.team(minibatch["next"], "active")
+        future = (future * acts_next[..., self.owner]) @ self.to_agents
+        for critic in self.target_waiting:
+            future = torch.where(acts_next, future, critic(critic.perceive_next(minibatch)))
+        future = until_next_turn(contract, minibatch, future.masked_fill(terminated, 0), gamma)
+        after = {"action_value": future, "reward": reward, "done": terminated, "terminated": terminated}
+        data = {("next", name): x[..., self.owner, None] for name, x in after.items()}
+        errors = self.dqn(
+            TensorDict({"action_value": values, "action": actions, **data}, minibatch.batch_size)
+        )
+        out = {"loss_q": agent_mean(errors["loss"], active[..., self.owner]).mean(1)}
+        for critic in self.waiting:
+            error = (critic(critic.perceive(minibatch)) - (reward + gamma * future)).square()
+            out["loss_waiting"] = agent_mean(error, ~active).mean(1)
+        return TensorDict(out, batch_size=minibatch.shape[:1])
+
+
+class _SeedwiseMixerLoss(QMixerLoss):
+    def _reduce_loss(self, loss: Tensor, *_: Any, **__: Any) -> Tensor:
+        return loss.flatten(1).mean(1)
+
+
+class MixerLoss(_ValueLoss):
+    def __init__(self, algo: VDN, policy: Policy, mixer: SumMixer) -> None:
+        super().__init__(algo, policy)
+        self.mixer, self.target_mixer = mixer, target_of(mixer)
+        to_agents, mix = self.to_agents, mixer.mix
+        self.qmixer = _SeedwiseMixerLoss(
+            TensorDictModule(_best, in_keys=["action_value"], out_keys=["local_value"]),
+            TensorDictModule(
+                lambda local, active, weights: mix((local.squeeze(-1) * active) @ to_agents, weights),
+                in_keys=["local_value", "active", "weights"],
+                out_keys=["chosen_action_value"],
+            ),
+            action_space="categorical",
+            delay_value=False,
+        )
+        self.qmixer.set_keys(action_value="action_value", action="action", local_value="local_value")
+        self.qmixer.make_value_estimator(gamma=algo.gamma)
+
+    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+        contract, after = self.policy.contract, minibatch["next"]
+        values, actions, future = self.columns(minibatch)
+        data = {
+            "action_value": values,
+            "action": actions,
+            "active": contract.team(minibatch, "active")[..., self.owner],
+            "weights": self.mixer(minibatch),
+            ("next", "action_value"): future.unsqueeze(-1),
+            ("next", "active"): contract.team(after, "active")[..., self.owner],
+            ("next", "weights"): self.target_mixer(minibatch, following=True),
+            ("next", "reward"): contract.team(after, "reward").mean(-1, keepdim=True),
+            ("next", "done"): after["done"],
+            ("next", "terminated"): after["terminated"],
+        }
+        loss = self.qmixer(TensorDict(data, minibatch.batch_size))["loss"]
+        return TensorDict({"loss_q": loss}, batch_size=minibatch.shape[:1])

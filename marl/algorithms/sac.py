@@ -1,0 +1,67 @@
+"""MASAC and ISAC: soft actor-critic (Haarnoja et al. 2018) with twin critics and a learned entropy weight.
+
+Entropies are expectations rather than single samples, and discrete actions get their gradient by
+straight-through Gumbel-softmax, so one loss serves discrete, continuous and mixed actions. TorchRL's `SACLoss`
+and `DiscreteSACLoss` each take one kind of action and keep one entropy weight, which would mix the seeds.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from marl.algorithms.actor_critic import ActorCritic, ActorCriticLoss
+from marl.algorithms.base import Learner, agent_mean
+from marl.nets.critics import LocalCritics
+from marl.nets.heads import Choice, Joint
+from marl.nets.policy import Policy
+from marl.randomness import Random
+from marl.settings import Fraction, Positive
+
+
+class MASAC(ActorCritic):
+    """SAC with central critics that see every agent's action."""
+
+    alpha: Positive = 0.1
+    """The first weight of the entropy. It then moves to keep each group's entropy at its target."""
+    target_entropy: Fraction = 0.2
+    """For discrete actions, as a share of the largest possible. For continuous ones it is -1 per dimension."""
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
+        loss = MASACLoss(self, rng, policy)
+        return loss.learner(num_envs, alpha=loss.log_alphas)
+
+
+class ISAC(MASAC):
+    """SAC with critics that see only their own agent's observation and action."""
+
+    critic = LocalCritics
+
+
+class MASACLoss(ActorCriticLoss):
+    def __init__(self, algo: MASAC, rng: Random, policy: Policy) -> None:
+        super().__init__(algo, rng, policy, next_actors=policy.module, n_critics=2)
+        first = torch.full((len(rng), 1), math.log(algo.alpha), device=rng.device)
+        self.log_alphas = nn.ParameterList(first.clone() for _ in policy.actors)
+
+    def bonus(self, group: int, joint: Joint) -> Tensor:
+        return self.log_alphas[group].detach().exp()[:, None, None] * joint.entropy
+
+    future_bonus = bonus
+
+    def extra_terms(self, joints: Sequence[Joint], actives: Sequence[Tensor]) -> dict[str, Tensor]:
+        losses = [
+            log_alpha * agent_mean(joint.entropy.detach() - self._target_entropy(joint), active)
+            for log_alpha, joint, active in zip(self.log_alphas, joints, actives, strict=True)
+        ]
+        alpha = torch.cat(list(self.log_alphas), 1).detach().exp()
+        return {"loss_alpha": torch.cat(losses, 1).mean(1), "alpha": alpha.mean(1)}
+
+    def _target_entropy(self, joint: Joint) -> Tensor | float:
+        return sum(
+            self.algo.target_entropy * head.legal().sum(-1).clamp_min(1).log().sum(-1)
+            if isinstance(head, Choice)
+            else -head.space.components
+            for head in joint.heads
+        )
