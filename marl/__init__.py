@@ -5,21 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from marl.algorithms.base import Algorithm, Learner
-    from marl.api import evaluate, load, make_env, resume, train
+    from marl.api import check, evaluate, load, make_env, resume, train
+    from marl.envs.adapters.farama import Gymnasium, PettingZoo
+    from marl.envs.adapters.vmas import VMAS
     from marl.envs.game import Agents, Game, Step
     from marl.errors import UserError
     from marl.randomness import Random
     from marl.runs.folder import Run
 
 __all__ = [
+    "VMAS",
     "Agents",
     "Algorithm",
     "Game",
+    "Gymnasium",
     "Learner",
+    "PettingZoo",
     "Random",
     "Run",
     "Step",
     "UserError",
+    "check",
     "evaluate",
     "load",
     "make_env",
@@ -27,7 +33,16 @@ __all__ = [
     "train",
 ]
 
-_HOMES = ("errors", "randomness", "envs.game", "algorithms.base", "runs.folder", "api")
+_HOMES = (
+    "errors",
+    "randomness",
+    "envs.game",
+    "algorithms.base",
+    "runs.folder",
+    "envs.adapters.farama",
+    "envs.adapters.vmas",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from marl.config.choices import GROUPS, register
+from marl.config.choices import GROUPS, choice_for
 from marl.config.compose import compose
 from marl.config.schema import RunConfig, Seed, build_section, describe_task
 from marl.envs.game import Split
@@ -17,7 +17,7 @@ from marl.language.interventions import Intervention
 from marl.nets.policy import Policy
 from marl.runs.folder import Run
 from marl.settings import Count, checked
-from marl.training import launch
+from marl.training import checkup, launch
 from marl.training.device import choose_device
 from marl.training.trained import load_policy, play
 
@@ -49,6 +49,15 @@ def make_env(
     )
     env.set_seed(checked("seed", seed, Seed))
     return env
+
+
+def check(task: Any, algo: Any = "mappo", **config: Any) -> str:
+    """Run the checks of `marl check` and return their report. If one fails, raise `UserError` with it."""
+    findings = list(checkup.check(RunConfig.from_dict(_config({"task": task, "algo": algo, **config}))))
+    report = "\n".join(map(str, findings))
+    if any(finding.status == "failed" for finding in findings):
+        raise UserError(report)
+    return report
 
 
 def train(task: Any = "referential", algo: Any = "mappo", **config: Any) -> Any:
@@ -121,7 +130,7 @@ def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
             nodes[key] = describe_task(value)
         else:
             values[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    config = compose(choices, {group: register(group, "object", {}) for group in nodes})
+    config = compose(choices, {group: choice_for(group, node) for group, node in nodes.items()})
     for key, value in (nodes | values).items():
         _put(config, key.split("."), str(value) if key == "device" and value is not None else value)
     return config

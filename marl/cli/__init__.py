@@ -38,6 +38,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
     command("check", "check an env, and a policy built for it", "as for train, for example task=my_game.py")
+    command("new", "write a starter game, its config and a test here").add_argument("name", metavar="NAME")
     command("list", "show tasks, algorithms and models, and which combine")
     return root
 

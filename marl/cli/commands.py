@@ -11,12 +11,14 @@ import yaml
 from omegaconf import OmegaConf
 
 from marl import api
-from marl.config import compose
+from marl.config import catalogue, compose
+from marl.config.choices import choices
 from marl.config.schema import RunConfig
 from marl.config.targets import add_import_path
 from marl.errors import UserError
 from marl.runs.console import format_scores
-from marl.training import launch
+from marl.starter import write_starter
+from marl.training import checkup, launch
 
 
 def run_train(arguments: Namespace) -> None:
@@ -53,3 +55,37 @@ def run_eval(arguments: Namespace) -> None:
     print(
         json.dumps(scores) if arguments.json else f"{scores['episodes']:,} episodes: {format_scores(scores)}"
     )
+
+
+def run_check(arguments: Namespace) -> int:
+    failures = 0
+    for finding in checkup.check(RunConfig.from_dict(compose.compose(arguments.overrides))):
+        print(finding, flush=True)
+        failures += finding.status == "failed"
+    print(f"{failures} check{'s' * (failures > 1)} failed." if failures else "No check failed.")
+    return int(failures > 0)
+
+
+def run_new(arguments: Namespace) -> None:
+    for path in write_starter(arguments.name):
+        print(f"Wrote {path}")
+    print(f"Next: marl check task={arguments.name}, then marl train task={arguments.name}")
+
+
+def run_list(arguments: Namespace) -> None:
+    for group in ("task", "algo", "model", "logger"):
+        print(f"{group}=")
+        for name, summary in catalogue.summaries(group).items():
+            print(f"  {name:18}{summary}")
+    if presets := choices("experiment"):
+        print(f"experiment=\n  {', '.join(presets)}")
+    table = catalogue.combinations()
+    width = max(map(len, table)) + 2
+    algos = next(iter(table.values()))
+    print("\n" + " " * width + "  ".join(algos))
+    for task, row in table.items():
+        print(f"{task:{width}}" + "  ".join(f"{'no' if row[a] else 'yes':{len(a)}}" for a in algos).rstrip())
+    print("\nEvery model works with every algorithm. Other envs follow the same rule as these games:")
+    refused = {algo: reason for row in table.values() for algo, reason in row.items() if reason}
+    for reason in dict.fromkeys(refused.values()):
+        print(f"  {', '.join(algo for algo in refused if refused[algo] == reason)}: {reason}")

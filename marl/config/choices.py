@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from torchrl.envs import EnvBase
@@ -45,10 +46,18 @@ def resolve_choice(group: str, name: str) -> str:
     node = _users_node(group, name)
     if node is None:
         raise unknown(group, name, choices(group))
-    return register(group, name, node)
+    return _register(group, name, node)
 
 
-def register(group: str, name: str, node: Any) -> str:
+def choice_for(group: str, node: Any) -> str:
+    """The choice to compose for an object: the built-in one of its class, which has tuned defaults, or none."""
+    target = node.get("_target_") if isinstance(node, dict) else None
+    files = (CONF / group).glob("*.yaml")
+    own = (path.stem for path in files if yaml.safe_load(path.read_bytes()).get("_target_") == target)
+    return next(own, None) or _register(group, "object", {})
+
+
+def _register(group: str, name: str, node: Any) -> str:
     alias = "own_" + re.sub(r"\W", "_", name)
     ConfigStore.instance().store(alias, node, group, package="_global_" if group == "experiment" else None)
     return alias

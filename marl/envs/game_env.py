@@ -14,6 +14,7 @@ from marl.envs.contract import RESERVED, Contract
 from marl.envs.game import Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
 from marl.envs.layout import flag, set_specs, to_tensordict
+from marl.envs.random_play import act_at_random
 from marl.envs.spaces import Data, Key, dotted, dtype_name, nest
 from marl.errors import UserError
 from marl.randomness import Random
@@ -134,6 +135,12 @@ class GameEnv(EnvBase):
         self._keys, self._episode, self._t = (
             snapshot[name].to(self.device) for name in ("keys", "episode", "t")
         )
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Unlike TorchRL's, these keep to the masks."""
+        step = self._wrap(self.look())
+        actions = act_at_random(self.contract, step).select(*self.action_keys)
+        return actions if tensordict is None else tensordict.update(actions)
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:

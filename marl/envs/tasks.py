@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, SerialEnv, TransformedEnv
 
 from marl.envs.contract import Contract
 from marl.envs.game import Game, Split
 from marl.envs.game_env import GameEnv
 from marl.envs.guard import Guard, GuardMode, GuardTransform
+from marl.envs.random_play import act_at_random
 from marl.errors import UserError
 from marl.randomness import global_seed
 from marl.settings import Settings
@@ -97,22 +99,31 @@ def size_parameter(build: Callable[..., Any]) -> str | None:
     return None
 
 
+class GuardedEnv(TransformedEnv):
+    def __init__(self, env: EnvBase, mode: GuardMode) -> None:
+        guard = Guard(Contract.of(env), mode)
+        tracker = [] if "is_init" in env.full_observation_spec else [InitTracker()]
+        super().__init__(env, Compose(*tracker, GuardTransform(guard)), auto_unwrap=False)
+        self.contract, self.guard = guard.contract, guard
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Unlike TorchRL's, these keep to the masks, if given the step that holds them."""
+        if tensordict is None or not any(action.mask for _, action in self.contract.actions()):
+            return super().rand_action(tensordict)
+        return act_at_random(self.contract, tensordict)
+
+
 def open_env(
     task: Task, num_envs: int, device: torch.device, split: Split = "train", guard: GuardMode = "strict"
 ) -> EnvBase:
     """The task's env with `is_init`, and with the attributes `contract` and `guard`."""
-    if isinstance(task, Game):
-        return GameEnv(task, num_envs, device, split, guard)
     # Whatever an env draws while it is built, such as a fixed table, must be the same in every copy of it.
     with global_seed(0, device):
+        if isinstance(task, Game):
+            return GameEnv(task, num_envs, device, split, guard)
         env = task.make(num_envs, device, split)
     if (env.device or torch.device("cpu")) != device:
         raise UserError(
             f"The env is on {env.device or 'cpu'}, but the run is on {device}. Build it on `device`."
         )
-    contract = Contract.of(env)
-    door = Guard(contract, guard)
-    tracker = [] if "is_init" in env.full_observation_spec else [InitTracker()]
-    guarded = TransformedEnv(env, Compose(*tracker, GuardTransform(door)), auto_unwrap=False)
-    guarded.contract, guarded.guard = contract, door
-    return guarded
+    return GuardedEnv(env, guard)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vmas.simulator.core import Agent, Landmark, Sphere, World
-from vmas.simulator.dynamics.static import Static
 from vmas.simulator.scenario import BaseScenario
 from vmas.simulator.utils import ScenarioUtils
 
@@ -21,8 +20,8 @@ class Scenario(BaseScenario):
     def make_world(self, batch_dim: int, device: torch.device, **kwargs: Any) -> World:
         ScenarioUtils.check_kwargs_consumed(kwargs)
         world = World(batch_dim, device, dim_c=3)
-        # Static dynamics leave the speaker no moves to choose from, only symbols.
-        self.speaker = Agent("speaker_0", movable=False, collide=False, silent=False, dynamics=Static())
+        # VMAS gives every agent moves, and misreads a continuous message without them. The speaker's do nothing.
+        self.speaker = Agent("speaker_0", movable=False, collide=False, silent=False)
         self.listener = Agent("listener_0", shape=Sphere(0.075), collide=False, u_multiplier=5.0)
         world.add_agent(self.speaker)
         world.add_agent(self.listener)

@@ -51,6 +51,7 @@ class GameRollout:
         lead = (policy.stack, env.batch_size[0] // policy.stack)
         # A CPU can look whether any episode ended. A GPU would have to wait for that, so it always resets.
         may_look = env.device.type == "cpu"
+        generator = torch.get_rng_state()
         seen = env.look()
         for t in range(self.steps):
             inputs = {key: x.unflatten(0, lead) for key, x in seen.items() if key[0] != "state"}
@@ -66,6 +67,11 @@ class GameRollout:
             if (t + 1) % (len(turns) or 1) == 0 and (not may_look or done.any()):
                 env.restart(done)
                 seen = env.look()
+        if not torch.equal(generator, torch.get_rng_state()):
+            raise UserError(
+                "The game drew from torch's global generator, so its runs could be neither repeated nor resumed. "
+                "Draw from `rng` instead: rng.uniform(3), rng.normal(2), rng.integers(5)."
+            )
         if len(turns) > 1 and self._batch["next", "done"].unflatten(2, (-1, len(turns)))[:, :, :, :-1].any():
             raise UserError(
                 f"An episode ended in the middle of a round, but the game promises the turns {turns}. End episodes "

@@ -1,0 +1,31 @@
+"""Random legal actions. `spec.rand()` knows nothing of the masks in an observation."""
+
+import torch
+from tensordict import TensorDictBase
+
+from marl.envs.contract import Contract
+from marl.randomness import Random
+
+
+def act_at_random(contract: Contract, step: TensorDictBase, rng: Random | None = None) -> TensorDictBase:
+    """Write actions into an env's TensorDict. `rng` has one row per env; without it, torch's generator serves."""
+    n = step.numel()
+    seen = contract.read_inputs(step, (n,))
+    device = next(iter(seen.values())).device
+    rng = Random(torch.randint(2**62, (n,), device=device)) if rng is None else rng
+    for group, action in contract.actions():
+        space = action.space
+        if space.discrete:
+            exists = torch.arange(space.n, device=device) < torch.tensor(space.sizes, device=device)[:, None]
+            legal = action.legal(seen)
+            scores = rng.uniform(group.n_agents, space.components, space.n) * exists
+            value = space.from_index((scores if legal is None else scores * legal).argmax(-1))
+        else:
+            low, high = space.bounds(device)
+            value = (
+                (low + rng.uniform(group.n_agents, *space.shape) * (high - low))
+                .clamp(low, high)
+                .to(space.dtype)
+            )
+        step.set(space.env_key, value.reshape((*step.batch_size, *space.env_shape)))
+    return step
