@@ -111,9 +111,7 @@ def evaluate(
 
 
 def _task(task: Any, options: Mapping[str, Any]) -> Any:
-    return build_section(
-        _config({"task": task} | {f"task.{key}": value for key, value in options.items()}), "task"
-    )
+    return build_section(_config({"task": task} | {f"task.{key}": value for key, value in options.items()}), "task")
 
 
 def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,9 +119,7 @@ def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
     choices, nodes, values = [], {}, {}
     for key, value in arguments.items():
         if isinstance(value, EnvBase):
-            raise UserError(
-                "Pass a function `num_envs -> env`, not an env: evaluation needs an env of its own."
-            )
+            raise UserError("Pass a function `num_envs -> env`, not an env: evaluation needs an env of its own.")
         if key in GROUPS and isinstance(value, str | os.PathLike):
             choices.append(f"{key}={os.fspath(value)}")
         elif key in GROUPS and not (isinstance(value, Mapping) and "_target_" not in value):

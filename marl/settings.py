@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import typing
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -60,3 +62,12 @@ def _adapter(hint: Any) -> TypeAdapter[Any]:
     # pydantic refuses a config for a dataclass, which carries its own.
     config = None if dataclasses.is_dataclass(hint) else ConfigDict(arbitrary_types_allowed=True)
     return TypeAdapter(hint, config=config)
+
+
+def parameters_of(build: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """The arguments of a function, class or partial. `EnvBase`'s metaclass hides them from `inspect.signature`."""
+    if isinstance(build, functools.partial) and not build.args:
+        return {name: p for name, p in parameters_of(build.func).items() if name not in build.keywords}
+    if isinstance(build, type):
+        return dict(list(inspect.signature(build.__init__).parameters.items())[1:])  # type: ignore[misc]
+    return inspect.signature(build).parameters

@@ -37,17 +37,13 @@ class ActorCriticLoss(LossModule):
         next_actors: those that pick the next actions in the target.
     """
 
-    def __init__(
-        self, algo: Any, rng: Random, policy: Policy, next_actors: nn.ModuleList, n_critics: int
-    ) -> None:
+    def __init__(self, algo: Any, rng: Random, policy: Policy, next_actors: nn.ModuleList, n_critics: int) -> None:
         super().__init__()
         self.algo = algo
         self.policy = policy
-        self.next_actors = next_actors
+        self.next_actors: Any = next_actors
         self.critics: Any = nn.ModuleList(
-            algo.critic(
-                rng.fork("critic", i), policy.contract, policy.model, with_actions=True, name=f"critic{i}"
-            )
+            algo.critic(rng.fork("critic", i), policy.contract, policy.model, with_actions=True, name=f"critic{i}")
             for i in range(n_critics)
         )
         self.target_critics = target_of(self.critics)
@@ -78,9 +74,7 @@ class ActorCriticLoss(LossModule):
         groups, rng = self.policy.contract.groups, minibatch_noise(minibatch)
         taken = {g.name: action_features(g, minibatch, minibatch[g.name, "active"]) for g in groups}
         perceived = [critic.perceive(minibatch) for critic in self.critics]
-        values = torch.stack(
-            [critic(own, taken) for critic, own in zip(self.critics, perceived, strict=True)], 1
-        )
+        values = torch.stack([critic(own, taken) for critic, own in zip(self.critics, perceived, strict=True)], 1)
         out = {
             "loss_critic": (values - self.target(minibatch, rng).unsqueeze(1)).square().flatten(1).mean(1),
             "q": values.detach().flatten(1).mean(1),
@@ -101,13 +95,9 @@ class ActorCriticLoss(LossModule):
             name, steps = actor.group.name, turns_of(self.policy, actor.group, shift=1)
             own = at(minibatch.select(name, "is_init", ("next", name)), steps)
             joint, active = actor.following(own), own["next", name, "active"]
-            following[name] = spread(
-                joint.relaxed(rng, self.algo.temperature) * active.unsqueeze(-1), steps, length
-            )
+            following[name] = spread(joint.relaxed(rng, self.algo.temperature) * active.unsqueeze(-1), steps, length)
             bonuses.append(spread(self.future_bonus(i, joint) * active, steps, length))
-        future = _lowest(
-            [critic(critic.perceive_next(minibatch), following) for critic in self.target_critics]
-        )
+        future = _lowest([critic(critic.perceive_next(minibatch), following) for critic in self.target_critics])
         future = (future + torch.cat(bonuses, -1)).masked_fill(contract.terminated(minibatch), 0)
         if self.algo.critic is LocalCritics:
             future = until_next_turn(contract, minibatch, future, self.algo.gamma)

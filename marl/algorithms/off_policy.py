@@ -111,9 +111,7 @@ class OffPolicyLearner(Learner):
         self.replay = Replay(-(-algo.buffer_size // self.sequence_length))
         followed = [name for name in self.networks if f"target_{name}" in self.networks]
         self._sources: list[Tensor] = [p for name in followed for p in self.networks[name].parameters()]
-        self._targets: list[Tensor] = [
-            p for name in followed for p in self.networks[f"target_{name}"].parameters()
-        ]
+        self._targets: list[Tensor] = [p for name in followed for p in self.networks[f"target_{name}"].parameters()]
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         algo, length = self._settings, self.sequence_length

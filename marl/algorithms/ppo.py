@@ -53,7 +53,8 @@ class _Values(TensorDictModuleBase):
     def __init__(self, critic: Critic) -> None:
         super().__init__()
         self.critic = critic
-        self.in_keys, self.out_keys = [], ["state_value"]
+        self.in_keys: list[str] = []
+        self.out_keys = ["state_value"]
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         return batch.set("state_value", self.critic(self.critic.perceive(batch)).unsqueeze(-1))
@@ -122,9 +123,7 @@ class PPOLearner(Learner):
         self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, decay=0.95)
         loss = TeamPPOLoss(policy, self.critic, algo.clip, algo.entropy)
         super().__init__(algo, policy, loss, {"critic": self.critic, "returns": self.returns})
-        self.gae = MultiAgentGAE(
-            gamma=algo.gamma, lmbda=algo.gae_lambda, value_network=None, device=rng.device
-        )
+        self.gae = MultiAgentGAE(gamma=algo.gamma, lmbda=algo.gae_lambda, value_network=None, device=rng.device)
         if algo.minibatches > (count := num_envs * algo.steps // self.sequence_length):
             raise UserError(
                 f"algo.minibatches is {algo.minibatches}, but a batch has only {count} sequences of "
@@ -153,9 +152,7 @@ class PPOLearner(Learner):
             ("next", "terminated"): terminated,
             ("next", "done"): terminated | batch["next", "done"],
         }
-        estimates = self.gae(
-            TensorDict({key: x.unsqueeze(-1) for key, x in signals.items()}, batch.batch_size)
-        )
+        estimates = self.gae(TensorDict({key: x.unsqueeze(-1) for key, x in signals.items()}, batch.batch_size))
         target = estimates["value_target"].squeeze(-1)
         if self.algo.normalise_values:
             self.returns.update(target)

@@ -38,9 +38,7 @@ class IQL(OffPolicy):
     style = "values"
 
     def refusal(self, contract: Contract) -> str | None:
-        continuous = [
-            dotted(action.space.key) for _, action in contract.actions() if not action.space.discrete
-        ]
+        continuous = [dotted(action.space.key) for _, action in contract.actions() if not action.space.discrete]
         if not continuous:
             return None
         return (
@@ -94,9 +92,7 @@ class _TeamLearner(OffPolicyLearner):
         if not self._checked and (rewards := self.contract.team(batch["next"], "reward")).any():
             self._checked = True
             if (rewards != rewards[..., :1]).any():
-                tell(
-                    "Warning: the agents' rewards differ, and this algorithm has all of them maximise the mean."
-                )
+                tell("Warning: the agents' rewards differ, and this algorithm has all of them maximise the mean.")
         return super().minibatches(batch, rng)
 
 
@@ -110,7 +106,7 @@ class _ValueLoss(LossModule):
     def __init__(self, algo: IQL, policy: Policy) -> None:
         super().__init__()
         self.algo, self.policy = algo, policy
-        self.target_actors = target_of(policy.module)
+        self.target_actors: Any = target_of(policy.module)
         contract, device = policy.contract, next(policy.parameters()).device
         self._width = max(action.space.n for _, action in contract.actions())
         owners, first = [], 0
@@ -128,14 +124,10 @@ class _ValueLoss(LossModule):
             heads = actor(minibatch).heads
             padded = [nn.functional.pad(head.scores, (0, self._width - head.space.n)) for head in heads]
             values.append(torch.cat(padded, -2).flatten(3, 4))
-            actions.append(
-                torch.cat([h.space.to_index(minibatch[h.space.key]) for h in heads], -1).flatten(3)
-            )
+            actions.append(torch.cat([h.space.to_index(minibatch[h.space.key]) for h in heads], -1).flatten(3))
             with torch.no_grad():
-                pairs = zip(actor.following(minibatch).heads, target.following(minibatch).heads, strict=True)
-                chosen = [
-                    judge.scores.gather(-1, own.scores.argmax(-1, keepdim=True)) for own, judge in pairs
-                ]
+                pairs: Any = zip(actor.following(minibatch).heads, target.following(minibatch).heads, strict=True)
+                chosen = [judge.scores.gather(-1, own.scores.argmax(-1, keepdim=True)) for own, judge in pairs]
                 futures.append(torch.cat(chosen, -2).flatten(3))
         return torch.cat(values, 3), torch.cat(actions, 3), torch.cat(futures, 3)
 
@@ -147,8 +139,7 @@ class IQLLoss(_ValueLoss):
         super().__init__(algo, policy)
         contract = policy.contract
         self.waiting: Any = nn.ModuleList(
-            LocalCritics(rng.fork("waiting"), contract, policy.model, with_actions=False)
-            for _ in range(contract.waits)
+            LocalCritics(rng.fork("waiting"), contract, policy.model, with_actions=False) for _ in range(contract.waits)
         )
         self.target_waiting = target_of(self.waiting)
         network = TensorDictModule(_best, in_keys=["action_value"], out_keys=["chosen_action_value"])
@@ -165,10 +156,8 @@ class IQLLoss(_ValueLoss):
             future = torch.where(acts_next, future, critic(critic.perceive_next(minibatch)))
         future = until_next_turn(contract, minibatch, future.masked_fill(terminated, 0), gamma)
         after = {"action_value": future, "reward": reward, "done": terminated, "terminated": terminated}
-        data = {("next", name): x[..., self.owner, None] for name, x in after.items()}
-        errors = self.dqn(
-            TensorDict({"action_value": values, "action": actions, **data}, minibatch.batch_size)
-        )
+        after = {name: x[..., self.owner, None] for name, x in after.items()}
+        errors = self.dqn(TensorDict({"action_value": values, "action": actions, "next": after}, minibatch.batch_size))
         out = {"loss_q": agent_mean(errors["loss"], active[..., self.owner]).mean(1)}
         for critic in self.waiting:
             error = (critic(critic.perceive(minibatch)) - (reward + gamma * future)).square()

@@ -11,9 +11,7 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="marl", description="Train agents that learn to communicate.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
-        name: str, purpose: str, overrides: str | None = None, run: bool = False
-    ) -> argparse.ArgumentParser:
+    def command(name: str, purpose: str, overrides: str | None = None, run: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         if run:
             sub.add_argument("run", metavar="DIR", help="a run folder")
@@ -21,9 +19,7 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=overrides)
         return sub
 
-    train = command(
-        "train", "train on a task", "for example task=digits algo=maddpg seed=1 frames=1e6 run_dir=DIR"
-    )
+    train = command("train", "train on a task", "for example task=digits algo=maddpg seed=1 frames=1e6 run_dir=DIR")
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     train.add_argument("--cfg", choices=["job"], help="print the resolved config, with every key, and stop")
 

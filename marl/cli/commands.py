@@ -23,11 +23,7 @@ from marl.training import checkup, launch
 
 def run_train(arguments: Namespace) -> None:
     if arguments.cfg:
-        print(
-            yaml.safe_dump(
-                RunConfig.from_dict(compose.compose(arguments.overrides)).to_dict(), sort_keys=False
-            )
-        )
+        print(yaml.safe_dump(RunConfig.from_dict(compose.compose(arguments.overrides)).to_dict(), sort_keys=False))
     else:
         compose.launch(arguments.overrides, arguments.multirun, _job)
 
@@ -52,9 +48,7 @@ def run_eval(arguments: Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         policy = api.load(arguments.run, arguments.checkpoint, arguments.device)
         scores = api.evaluate(policy, arguments.episodes, seed=arguments.seed, intervene=arguments.intervene)
-    print(
-        json.dumps(scores) if arguments.json else f"{scores['episodes']:,} episodes: {format_scores(scores)}"
-    )
+    print(json.dumps(scores) if arguments.json else f"{scores['episodes']:,} episodes: {format_scores(scores)}")
 
 
 def run_check(arguments: Namespace) -> int:

@@ -32,13 +32,7 @@ def resolve_choice(group: str, name: str) -> str:
     name = name.strip("'\"")
     if name in choices(group):
         if (
-            len(
-                {
-                    (conf / group / f"{name}.yaml").resolve()
-                    for conf in (CONF, Path("conf"))
-                    if _has(conf, group, name)
-                }
-            )
+            len({(conf / group / f"{name}.yaml").resolve() for conf in (CONF, Path("conf")) if _has(conf, group, name)})
             > 1
         ):
             raise UserError(f"conf/{group}/{name}.yaml has the name of a built-in {group}. Rename it.")
@@ -83,11 +77,7 @@ def _users_node(group: str, name: str) -> Any:
         return {"_target_": f"{path.stem}.{member or _only_member(module, group)}"}
     if source.endswith((".py", ".yaml", ".yml")):
         raise UserError(f"{group}={name}: there is no file {Path(source).absolute()}.")
-    return (
-        {"_target_": name.replace(":", ".")}
-        if group in _BASES and re.fullmatch(r"\w+([.:]\w+)+", name)
-        else None
-    )
+    return {"_target_": name.replace(":", ".")} if group in _BASES and re.fullmatch(r"\w+([.:]\w+)+", name) else None
 
 
 def _read_yaml(path: Path) -> DictConfig:
@@ -103,9 +93,7 @@ def _read_yaml(path: Path) -> DictConfig:
 def _only_member(module: Any, group: str) -> str:
     own = {name: x for name, x in vars(module).items() if getattr(x, "__module__", None) == module.__name__}
     classes = {name: x for name, x in own.items() if inspect.isclass(x) and issubclass(x, _BASES[group])}
-    found = [
-        name for name, x in classes.items() if not any(x in other.__bases__ for other in classes.values())
-    ]
+    found = [name for name, x in classes.items() if not any(x in other.__bases__ for other in classes.values())]
     if group == "task" and "make_env" in own:
         found = ["make_env"]
     if len(found) != 1:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.errors import UserError, unknown
-from marl.settings import BadSetting, Settings, checked
+from marl.settings import BadSetting, Settings, checked, parameters_of
 
 IN_MEMORY = "in-memory:"
 _in_memory: dict[str, Any] = {}
@@ -34,9 +34,7 @@ def locate(target: str) -> Any:
         raise UserError(f"_target_ must be 'module.Name', got '{target}'.")
     found = import_module(module)
     if not hasattr(found, name):
-        raise unknown(
-            f"name in the module {module}:", name, [n for n in vars(found) if not n.startswith("_")]
-        )
+        raise unknown(f"name in the module {module}:", name, [n for n in vars(found) if not n.startswith("_")])
     return getattr(found, name)
 
 
@@ -45,9 +43,7 @@ def import_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"Cannot import '{name}': {error}. Install it, or run from the folder that holds it."
-        ) from None
+        raise UserError(f"Cannot import '{name}': {error}. Install it, or run from the folder that holds it.") from None
 
 
 def add_import_path(folder: str | Path) -> None:
@@ -59,9 +55,7 @@ def add_import_path(folder: str | Path) -> None:
 def build(node: Any, section: str) -> Any:
     """A `Settings` class is instantiated. Any other callable gets its options, to be called later."""
     if not isinstance(node, Mapping) or not isinstance(node.get("_target_"), str):
-        raise UserError(
-            f"{section} needs a `_target_` that names a class, such as my_module.MyClass; got {node!r}."
-        )
+        raise UserError(f"{section} needs a `_target_` that names a class, such as my_module.MyClass; got {node!r}.")
     options = dict(node)
     target = locate(options.pop("_target_"))
     if not callable(target):
@@ -71,7 +65,7 @@ def build(node: Any, section: str) -> Any:
 
 def configure(target: Callable[..., Any], options: Mapping[str, Any], section: str) -> Any:
     prefix = f"{section}." if section else ""
-    parameters = inspect.signature(target).parameters
+    parameters = parameters_of(target)
     is_settings = isinstance(target, type) and issubclass(target, Settings)
     keys = [name for name in parameters if is_settings or name not in _SUPPLIED]
     open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
@@ -82,12 +76,8 @@ def configure(target: Callable[..., Any], options: Mapping[str, Any], section: s
     try:
         if not is_settings:
             hints = _hints(target)
-            return functools.partial(
-                target, **{k: checked(k, v, hints.get(k, Any)) for k, v in options.items()}
-            )
-        if missing := [
-            name for name in keys if parameters[name].default is inspect._empty and name not in options
-        ]:
+            return functools.partial(target, **{k: checked(k, v, hints.get(k, Any)) for k, v in options.items()})
+        if missing := [name for name in keys if parameters[name].default is inspect._empty and name not in options]:
             raise BadSetting(f"{missing[0]} is required. Add {prefix}{missing[0]}=...")
         return target(**options)
     except BadSetting as error:

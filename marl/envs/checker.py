@@ -82,9 +82,7 @@ class _Checks:
                 self.by_age.setdefault(value, []).append(inputs[age == value])
             outputs = probe.step()
             age, done = age + 1, outputs["done",].flatten()
-            self.episodes += zip(
-                age[done].tolist(), outputs["terminated",].flatten()[done].tolist(), strict=True
-            )
+            self.episodes += zip(age[done].tolist(), outputs["terminated",].flatten()[done].tolist(), strict=True)
             if len(self.episodes) >= 16 * ENVS or (len(self.episodes) >= ENVS and probe.steps >= 64):
                 return
             probe.reset(done)
@@ -96,9 +94,7 @@ class _Checks:
             with mock.patch.object(logger, "disabled", True), global_seed(0, self.one.device):
                 check_env_specs(self.one.env)
         except (AssertionError, RuntimeError, KeyError, ValueError, TypeError) as error:
-            raise UserError(
-                f"{' '.join(str(error).split())[:400]} Make the specs list what the env gives."
-            ) from error
+            raise UserError(f"{' '.join(str(error).split())[:400]} Make the specs list what the env gives.") from error
 
     def endings(self) -> str | None:
         if not self.episodes:
@@ -130,19 +126,13 @@ class _Checks:
         first = self.one.play(STEPS, seed=1)
         if where := _difference(first, self.other.play(STEPS, seed=1, globals_seed=2)):
             source = "`rng`" if self.is_game else "a generator that the env's seed sets"
-            raise UserError(
-                f"Two envs with the same seed and actions differ in {where}. Draw only from {source}."
-            )
+            raise UserError(f"Two envs with the same seed and actions differ in {where}. Draw only from {source}.")
         if where := _difference(first, self.one.play(STEPS, seed=1)):
-            raise UserError(
-                f"Seeded again, one env differs in {where}. Let a reset clear all that an episode leaves."
-            )
+            raise UserError(f"Seeded again, one env differs in {where}. Let a reset clear all that an episode leaves.")
         alike = self.one.play(STEPS, seed=1, same_actions=True)
         varied = any((x != x[:1]).any() for outputs in alike for x in outputs.values())
         if varied and not _difference(alike, self.one.play(STEPS, seed=2, same_actions=True)):
-            raise UserError(
-                "Different seeds give the same episodes. Pass the seed on to the env's generator."
-            )
+            raise UserError("Different seeds give the same episodes. Pass the seed on to the env's generator.")
 
     def own_draws(self) -> None:
         runs = [self.one.play(3, seed=seed, same_actions=True) for seed in range(10)]
@@ -179,9 +169,7 @@ class _Checks:
                     probe.play(0, seed=4)
                 probe.reset((torch.arange(ENVS, device=probe.device) == 0) & resets)
                 if not self.is_game:
-                    probe.env.set_seed(
-                        5
-                    )  # A reset may use up random numbers that the envs share, which is fine.
+                    probe.env.set_seed(5)  # A reset may use up random numbers that the envs share, which is fine.
                 runs.append(probe.go_on(STEPS))
             if where := _difference(runs[0], runs[1], skip=0):
                 fix = (
@@ -201,17 +189,11 @@ class _Checks:
         except NotRestored as reason:
             return f"`marl resume` will start new episodes, because in this env {reason}."
         other.take_over(one)
-        if where := _difference(
-            one.go_on(STEPS, through_endings=True), other.go_on(STEPS, through_endings=True)
-        ):
+        if where := _difference(one.go_on(STEPS, through_endings=True), other.go_on(STEPS, through_endings=True)):
             fix = (
-                "keep all that changes in the state"
-                if self.is_game
-                else "define `snapshot()` and `restore(snapshot)`"
+                "keep all that changes in the state" if self.is_game else "define `snapshot()` and `restore(snapshot)`"
             )
-            raise UserError(
-                f"A restored env differs from the original in {where}. For exact resuming, {fix}."
-            )
+            raise UserError(f"A restored env differs from the original in {where}. For exact resuming, {fix}.")
         return None
 
 
@@ -219,9 +201,7 @@ def _difference(first: list[Data], second: list[Data], skip: int | None = None) 
     """The first place where two runs differ, leaving out the env `skip`."""
     for t, (ours, theirs) in enumerate(zip(first, second, strict=False)):
         for key in sorted(ours.keys() & theirs.keys()):
-            differs = ~torch.isclose(ours[key].float(), theirs[key].float(), atol=1e-5).reshape(ENVS, -1).all(
-                1
-            )
+            differs = ~torch.isclose(ours[key].float(), theirs[key].float(), atol=1e-5).reshape(ENVS, -1).all(1)
             if envs := [env for env in differs.nonzero()[:, 0].tolist() if env != skip]:
                 return f"{dotted(key)} of env {envs[0]} at step {t}"
     return None

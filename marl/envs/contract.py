@@ -15,6 +15,7 @@ It also maps any env's own keys and shapes onto the one batch format, so that no
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from pydantic import TypeAdapter
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, MultiOneHot
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from marl.envs.spaces import Data, Key, Space, dotted
 from marl.errors import UserError
@@ -113,9 +114,7 @@ class Contract:
         observed = env.full_observation_spec
         acted = env.full_action_spec
         if "done" not in env.full_done_spec:
-            raise UserError(
-                "The env has no 'done' at the root of its done spec. Add one that ends the episode."
-            )
+            raise UserError("The env has no 'done' at the root of its done spec. Add one that ends the episode.")
         names = [name for name, spec in acted.items() if isinstance(spec, Composite) and name in observed]
         if names and len(names) < len(acted.keys()):
             raise UserError(
@@ -126,17 +125,13 @@ class Contract:
         contract = cls(
             groups=tuple(_read_group(env, root) for root in [(name,) for name in names] or [()]),
             state=tuple(
-                Space.from_spec(spec, key, key, batch_dims)
-                for key, spec in _leaves(observed)
-                if key[0] == "state"
+                Space.from_spec(spec, key, key, batch_dims) for key, spec in _leaves(observed) if key[0] == "state"
             ),
             has_success="success" in observed,
-            turns=tuple(getattr(env, "turns", ())),
+            turns=tuple(_declared(env, "turns", ())),
         )
-        waits = getattr(env, "waits", any(group.active_key for group in contract.groups))
-        return dataclasses.replace(
-            contract, messages=contract._find(getattr(env, "messages", ())), waits=waits
-        )
+        waits = _declared(env, "waits", any(group.active_key for group in contract.groups))
+        return dataclasses.replace(contract, messages=contract._find(_declared(env, "messages", ())), waits=waits)
 
     def _find(self, messages: Sequence[str]) -> tuple[Key, ...]:
         keys = {dotted(action.space.key): action.space.key for _, action in self.actions()}
@@ -162,11 +157,7 @@ class Contract:
     def require_match(self, trained: "Contract") -> None:
         """Refuse weights that were trained on other inputs or actions. The number of envs does not matter."""
         ours, theirs = (
-            {
-                space.key: space
-                for group in c.groups
-                for space in (*group.inputs, *(a.space for a in group.actions))
-            }
+            {space.key: space for group in c.groups for space in (*group.inputs, *(a.space for a in group.actions))}
             for c in (self, trained)
         )
         for key in sorted(ours.keys() | theirs.keys()):
@@ -183,9 +174,7 @@ class Contract:
     def team(self, batch: TensorDictBase, *key: str) -> Tensor:
         """The entry `key` of every group side by side, `[..., agent]`."""
         lead = batch.batch_size
-        return torch.cat(
-            [batch[group.name, *key].reshape(*lead, group.n_agents) for group in self.groups], -1
-        )
+        return torch.cat([batch[group.name, *key].reshape(*lead, group.n_agents) for group in self.groups], -1)
 
     def terminated(self, batch: TensorDictBase) -> Tensor:
         """Whether each agent has no future after the step, `[..., agent]`."""
@@ -224,9 +213,7 @@ class Contract:
             shape = (*lead, group.n_agents, 1)
             data[group.name, "reward"] = after[group.reward_key].reshape(*lead, -1, 1).float().expand(shape)
             if group.terminated_key:
-                data[group.name, "terminated"] = (
-                    after[group.terminated_key].reshape(*lead, -1, 1).expand(shape)
-                )
+                data[group.name, "terminated"] = after[group.terminated_key].reshape(*lead, -1, 1).expand(shape)
         return data
 
     def read_batch(self, rollout: TensorDictBase, extras: Sequence[Key] = ()) -> TensorDict:
@@ -234,9 +221,7 @@ class Contract:
         lead = (1, math.prod(rollout.batch_size[:-1]), rollout.batch_size[-1])
         data: Data = {}
         for prefix, step in (((), rollout), (("next",), rollout["next"])):
-            seen = self.read_inputs(step, lead) | {
-                space.key: _read(step, space, lead) for space in self.state
-            }
+            seen = self.read_inputs(step, lead) | {space.key: _read(step, space, lead) for space in self.state}
             data |= {(*prefix, *key): value for key, value in seen.items()}
         data |= {("next", *key): value for key, value in self.read_outcome(rollout["next"], lead).items()}
         for group, action in self.actions():
@@ -244,6 +229,12 @@ class Contract:
         for key in extras:
             data[key] = rollout[key].reshape(*lead, *rollout[key].shape[rollout.ndim :])
         return TensorDict({key: value.contiguous() for key, value in data.items()}, batch_size=lead)
+
+
+def _declared(env: EnvBase, name: str, default: Any) -> Any:
+    """An attribute of the env. Plain `getattr` on a batched env would be passed on to its workers."""
+    inner = _declared(env.base_env, name, default) if isinstance(env, TransformedEnv) else default
+    return inspect.getattr_static(env, name, inner)
 
 
 def _read(step: TensorDictBase, space: Space, lead: Sequence[int]) -> Tensor:
@@ -269,9 +260,7 @@ def _leaves(spec: Composite) -> list[tuple[Key, Any]]:
 
 def _read_group(env: EnvBase, root: Key) -> Group:
     name = root[0] if root else UNGROUPED
-    acted, observed = (
-        spec[root] if root else spec for spec in (env.full_action_spec, env.full_observation_spec)
-    )
+    acted, observed = (spec[root] if root else spec for spec in (env.full_action_spec, env.full_observation_spec))
     batch_dims = len(env.batch_size)
     agent_shape = acted.shape[batch_dims:] if root else ()
     n_agents = math.prod(agent_shape)
@@ -308,9 +297,7 @@ def _read_group(env: EnvBase, root: Key) -> Group:
         )
 
     rewards = env.full_reward_spec
-    reward_key = next(
-        (key for key in ((*root, "reward"), ("reward",)) if key in rewards.keys(True, True)), None
-    )
+    reward_key = next((key for key in ((*root, "reward"), ("reward",)) if key in rewards.keys(True, True)), None)
     if reward_key is None or math.prod(rewards[reward_key].shape[batch_dims:]) not in (1, n_agents):
         raise UserError(
             f"The group '{name}' needs a reward at {(*root, 'reward')} or at the root, with one value per env "
@@ -344,16 +331,8 @@ def _checked(action: Action, spec: Any) -> Action:
             f"includes its high, so this spec has {space.n} values."
         )
     if space.discrete and space.n > MAX_CHOICES:
-        raise UserError(
-            f"{name} has {space.n:,} values; the limit is {MAX_CHOICES:,}. Split it into components."
-        )
+        raise UserError(f"{name} has {space.n:,} values; the limit is {MAX_CHOICES:,}. Split it into components.")
     if action.mask and (not space.discrete or math.prod(action.mask.shape) != space.components * space.n):
-        needed = (
-            f"shape {[*space.choice_shape, space.n]} for each agent"
-            if space.discrete
-            else "a discrete action"
-        )
-        raise UserError(
-            f"{dotted(action.mask.env_key)} has shape {list(action.mask.shape)}, but needs {needed}."
-        )
+        needed = f"shape {[*space.choice_shape, space.n]} for each agent" if space.discrete else "a discrete action"
+        raise UserError(f"{dotted(action.mask.env_key)} has shape {list(action.mask.shape)}, but needs {needed}.")
     return action

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from marl.settings import BadSetting, Count, Settings
 Split = Literal["train", "validation", "test"]
 State = Mapping[str, Tensor]
 """Tensors `[env, ...]`, in a dict or a TensorDict."""
-Specs = TensorSpec | Mapping[str, Any]
+Specs: TypeAlias = TensorSpec | Mapping[str, Any]
 """A TorchRL spec, or a dict of them nested to any depth."""
 ByGroup = Mapping[str, Any]
 """For each group, a tensor `[env, agent, ...]`, or a dict of them nested as the group's spec is."""
@@ -62,9 +62,7 @@ class Game(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.turns and self.max_steps and self.max_steps % len(self.turns):
-            raise BadSetting(
-                f"max_steps must be whole rounds of {len(self.turns)} turns, got {self.max_steps}."
-            )
+            raise BadSetting(f"max_steps must be whole rounds of {len(self.turns)} turns, got {self.max_steps}.")
 
     def prepare(self, device: torch.device, split: Split) -> None:
         """Load data and put constant tensors on `device`. Called once, on each env's own copy of the game."""

@@ -39,9 +39,7 @@ class GameEnv(EnvBase):
         super().__init__(batch_size=(num_envs,), device=device)
         for method in ("specs", "reset", "step", "observe"):
             if getattr(type(game), method) is getattr(Game, method):
-                raise UserError(
-                    f"{type(game).__name__} has no `{method}`. A game needs specs, reset, step, observe."
-                )
+                raise UserError(f"{type(game).__name__} has no `{method}`. A game needs specs, reset, step, observe.")
         self.game = copy.copy(game)
         self.game.prepare(self.device, split)
         self.turns, self.messages = game.turns, game.messages
@@ -52,9 +50,7 @@ class GameEnv(EnvBase):
         if strangers := set(game.turns) - set(self._groups):
             raise UserError(f"turns names {sorted(strangers)}, but the groups are {list(self._groups)}.")
         self._never = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
-        self._always = {
-            name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()
-        }
+        self._always = {name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()}
         self.seed_stack(Random.from_seeds([0], self.device))
         self._make_specs()
         self.contract = Contract.of(self)
@@ -82,9 +78,7 @@ class GameEnv(EnvBase):
         rng = Random(self._keys, self._episode, self._t + 1)
         step = self.game.step(self.state, nest({(key[0], *key[2:]): a for key, a in actions.items()}), rng)
         if not isinstance(step, Step):
-            raise UserError(
-                f"step must return marl.Step(state, reward, terminated), got {type(step).__name__}."
-            )
+            raise UserError(f"step must return marl.Step(state, reward, terminated), got {type(step).__name__}.")
         self._require_same_layout(step.state)
         self.state, self._t = dict(step.state), self._t + 1
         terminated = self._never | step.terminated if isinstance(step.terminated, bool) else step.terminated
@@ -119,9 +113,7 @@ class GameEnv(EnvBase):
             seen["success",] = success.float()[:, None]
         if seen.keys() != self._layout.keys():
             names = sorted(dotted(key) for key in seen.keys() ^ self._layout.keys())
-            raise UserError(
-                f"The game's outputs and its specs differ in {names}. Both must have the same keys."
-            )
+            raise UserError(f"The game's outputs and its specs differ in {names}. Both must have the same keys.")
         for key, (shape, dtype) in self._layout.items():
             _require(key, seen[key], shape, dtype)
         return seen
@@ -132,9 +124,7 @@ class GameEnv(EnvBase):
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self._require_same_layout(snapshot["state"])
         self.state = {name: value.to(self.device) for name, value in snapshot["state"].items()}
-        self._keys, self._episode, self._t = (
-            snapshot[name].to(self.device) for name in ("keys", "episode", "t")
-        )
+        self._keys, self._episode, self._t = (snapshot[name].to(self.device) for name in ("keys", "episode", "t"))
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Unlike TorchRL's, these keep to the masks."""
@@ -163,11 +153,7 @@ class GameEnv(EnvBase):
     def _fresh_state(self) -> dict[str, Tensor]:
         state = dict(self.game.reset(Random(self._keys, self._episode)))
         for name, value in state.items():
-            if (
-                not isinstance(value, Tensor)
-                or value.shape[:1] != self.batch_size
-                or value.device != self.device
-            ):
+            if not isinstance(value, Tensor) or value.shape[:1] != self.batch_size or value.device != self.device:
                 raise UserError(
                     f"reset must give state['{name}'] as a tensor with one row for each of the len(rng) = "
                     f"{self.batch_size[0]} envs, on rng.device ({self.device})."
@@ -195,9 +181,7 @@ class GameEnv(EnvBase):
 
     def _make_specs(self) -> None:
         game = self.game
-        masks = {
-            key: flag(*mask.shape[2:]) for key, mask in _flatten(game.action_mask(self.state), ()).items()
-        }
+        masks = {key: flag(*mask.shape[2:]) for key, mask in _flatten(game.action_mask(self.state), ()).items()}
         observed: dict[str, Any] = {"is_init": flag(1)}
         for name, group in self._groups.items():
             own = {("action_mask", *key[1:]): spec for key, spec in masks.items() if key[0] == name}
@@ -208,12 +192,9 @@ class GameEnv(EnvBase):
         if game.success(self.state) is not None:
             observed["success"] = Unbounded(1)
         set_specs(self, self._sizes, observed, {name: group.action for name, group in self._groups.items()})
-        self._layout = {
-            key: (spec.shape, spec.dtype) for key, spec in _flatten(self.observation_spec, ()).items()
-        }
+        self._layout = {key: (spec.shape, spec.dtype) for key, spec in _flatten(self.observation_spec, ()).items()}
         self._on_turn = {
-            name: torch.tensor([turn == name for turn in self.turns], device=self.device)
-            for name in self._groups
+            name: torch.tensor([turn == name for turn in self.turns], device=self.device) for name in self._groups
         }
         self.waits = bool(self.turns or game.active(self.state))
 
@@ -224,17 +205,11 @@ def _flatten(value: Any, key: Key) -> dict[Key, Any]:
     return {k: leaf for name, child in value.items() for k, leaf in _flatten(child, (*key, name)).items()}
 
 
-def _require(
-    name: str | Key, value: Any, shape: torch.Size, dtype: torch.dtype, source: str = "expected"
-) -> None:
+def _require(name: str | Key, value: Any, shape: torch.Size, dtype: torch.dtype, source: str = "expected") -> None:
     """Needs no value on the host, so it runs at every step: a wrong shape would broadcast silently."""
     if isinstance(value, Tensor) and value.shape == shape and value.dtype == dtype:
         return
-    got = (
-        f"{dtype_name(value.dtype)} {list(value.shape)}"
-        if isinstance(value, Tensor)
-        else type(value).__name__
-    )
+    got = f"{dtype_name(value.dtype)} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
     raise UserError(
         f"{name if isinstance(name, str) else dotted(name)}: {source} {dtype_name(dtype)} {list(shape)}, got "
         f"{got}. A group's tensors are [env, agent, ...], even for one agent, and the others [env, ...]. "

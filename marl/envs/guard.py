@@ -75,9 +75,7 @@ class GuardTransform(Transform):
         self.guard = guard
 
     def _inv_call(self, step: TensorDictBase) -> TensorDictBase:
-        return step.update(
-            admit_step(self.guard, step, self.guard.contract.read_inputs(step, (step.numel(),)))
-        )
+        return step.update(admit_step(self.guard, step, self.guard.contract.read_inputs(step, (step.numel(),))))
 
 
 def admit_step(guard: Guard, step: TensorDictBase, seen: Data) -> Data:
@@ -89,9 +87,7 @@ def admit_step(guard: Guard, step: TensorDictBase, seen: Data) -> Data:
         require_shape(space, value, (*step.batch_size, *space.env_shape))
         data[space.key] = value.reshape((-1, n_agents, *space.shape))
     admitted = guard.admit(data)
-    return {
-        space.env_key: admitted[space.key].reshape((*step.batch_size, *space.env_shape)) for space in spaces
-    }
+    return {space.env_key: admitted[space.key].reshape((*step.batch_size, *space.env_shape)) for space in spaces}
 
 
 def require_shape(space: Space, value: Tensor | None, shape: tuple[int, ...]) -> None:

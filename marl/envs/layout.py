@@ -16,9 +16,7 @@ def flag(*shape: int) -> TensorSpec:
     return Categorical(2, shape, dtype=torch.bool)
 
 
-def set_specs(
-    env: EnvBase, sizes: Mapping[str, int], observed: Mapping[str, Any], actions: Mapping[str, Any]
-) -> None:
+def set_specs(env: EnvBase, sizes: Mapping[str, int], observed: Mapping[str, Any], actions: Mapping[str, Any]) -> None:
     """Give `env` all its specs, from those of one agent in one env.
 
     Args:
@@ -39,9 +37,7 @@ def set_specs(
 
 
 def to_tensordict(env: EnvBase, sizes: Mapping[str, int], data: Data) -> TensorDict:
-    groups = {
-        name: TensorDict(batch_size=(*env.batch_size, n), device=env.device) for name, n in sizes.items()
-    }
+    groups = {name: TensorDict(batch_size=(*env.batch_size, n), device=env.device) for name, n in sizes.items()}
     return TensorDict(groups, batch_size=env.batch_size, device=env.device).update(data)
 
 

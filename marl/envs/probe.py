@@ -25,9 +25,7 @@ class Probe:
         self.env = open_env(task, ENVS, device)
         self.steps = 0
 
-    def start(
-        self, seed: int, globals_seed: int = 0, same_actions: bool = False, changed_env: int = -1
-    ) -> Data:
+    def start(self, seed: int, globals_seed: int = 0, same_actions: bool = False, changed_env: int = -1) -> Data:
         """Args:
         same_actions: whether all envs get the same actions, as far as masks allow.
         changed_env: an env that gets other actions than it otherwise would.
@@ -78,9 +76,7 @@ class Probe:
         """All that actors and critics see now, `[env, feature]`."""
         contract = self.env.contract
         spaces = [*contract.state, *(space for group in contract.groups for space in group.inputs)]
-        return torch.cat(
-            [self._now[space.env_key].reshape(ENVS, -1)[:, :4096].float() for space in spaces], 1
-        )
+        return torch.cat([self._now[space.env_key].reshape(ENVS, -1)[:, :4096].float() for space in spaces], 1)
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

@@ -22,10 +22,6 @@ def act_at_random(contract: Contract, step: TensorDictBase, rng: Random | None =
             value = space.from_index((scores if legal is None else scores * legal).argmax(-1))
         else:
             low, high = space.bounds(device)
-            value = (
-                (low + rng.uniform(group.n_agents, *space.shape) * (high - low))
-                .clamp(low, high)
-                .to(space.dtype)
-            )
+            value = (low + rng.uniform(group.n_agents, *space.shape) * (high - low)).clamp(low, high).to(space.dtype)
         step.set(space.env_key, value.reshape((*step.batch_size, *space.env_shape)))
     return step

@@ -52,9 +52,7 @@ def _snapshot(env: EnvBase) -> dict[str, Any]:
 
 def restore(env: EnvBase, state: dict[str, Any] | None) -> None:
     if state is None:
-        raise NotRestored(
-            "it holds objects that cannot be saved, and has no `snapshot()` and `restore(snapshot)`"
-        )
+        raise NotRestored("it holds objects that cannot be saved, and has no `snapshot()` and `restore(snapshot)`")
     device = env.device or torch.device("cpu")
     if isinstance(env, TransformedEnv):
         restore(env.base_env, state["base"])

@@ -74,10 +74,8 @@ class Space:
             cls, key, env_key, shape, tuple(spec.shape[batch_dims:]), dtype_name=dtype_name(spec.dtype)
         )
 
-        def bounds(low: Tensor, high: Tensor) -> dict[str, tuple[float, ...]]:
-            rows = torch.stack(
-                [x.cpu().expand(spec.shape).reshape(-1, math.prod(shape)) for x in (low, high)]
-            )
+        def bounds(low: Tensor, high: Tensor) -> dict[str, Any]:
+            rows = torch.stack([x.cpu().expand(spec.shape).reshape(-1, math.prod(shape)) for x in (low, high)])
             if (rows != rows[:, :1]).any():
                 raise UserError(
                     f"{name} has bounds that differ between envs or between agents. Give every env the same "

@@ -1,7 +1,7 @@
 """A task is a recipe for envs: a `Game`, or a source of other TorchRL envs."""
 
+import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +16,7 @@ from marl.envs.guard import Guard, GuardMode, GuardTransform
 from marl.envs.random_play import act_at_random
 from marl.errors import UserError
 from marl.randomness import global_seed
-from marl.settings import Settings
+from marl.settings import Settings, parameters_of
 
 
 class EnvSource(Settings):
@@ -55,18 +55,18 @@ class Factory(EnvSource):
     build: Callable[..., Any]
 
     def make(self, num_envs: int, device: torch.device, split: Split) -> EnvBase:
-        taken = inspect.signature(self.build).parameters
+        taken = parameters_of(self.build)
         offered = {name: value for name, value in (("device", device), ("split", split)) if name in taken}
         build = functools.partial(self.build, **offered)
         if (name := size_parameter(self.build)) is None:
-            if build().batch_size:
+            with contextlib.closing(build()) as sample:
+                batched = bool(sample.batch_size)
+            if batched:
                 raise UserError(
                     f"{self._name} builds a batch of envs, but cannot be told how many. Give it a `num_envs` argument."
                 )
             return SerialEnv(num_envs, build)
-        env = (
-            build(num_envs) if taken[name].kind == taken[name].POSITIONAL_ONLY else build(**{name: num_envs})
-        )
+        env = build(num_envs) if taken[name].kind == taken[name].POSITIONAL_ONLY else build(**{name: num_envs})
         if not isinstance(env, EnvBase):
             raise UserError(f"{self._name} must return a TorchRL EnvBase, got {type(env).__name__}.")
         if not env.batch_size or env.batch_size.numel() != num_envs:
@@ -77,7 +77,7 @@ class Factory(EnvSource):
         return env
 
     def cpu_only(self) -> str | None:
-        takes_device = "device" in inspect.signature(self.build).parameters
+        takes_device = "device" in parameters_of(self.build)
         return None if takes_device else f"{self._name} takes no `device` argument"
 
     def evaluation_envs(self, num_envs: int, episodes: int) -> int:
@@ -90,7 +90,7 @@ class Factory(EnvSource):
 
 def size_parameter(build: Callable[..., Any]) -> str | None:
     """The argument that says how many envs to build: a usual name, else a first one with no default."""
-    parameters = inspect.signature(build).parameters
+    parameters = parameters_of(build)
     if name := next((name for name in ("num_envs", "n_envs") if name in parameters), None):
         return name
     first = next(iter(parameters.values()), None)
@@ -123,7 +123,5 @@ def open_env(
             return GameEnv(task, num_envs, device, split, guard)
         env = task.make(num_envs, device, split)
     if (env.device or torch.device("cpu")) != device:
-        raise UserError(
-            f"The env is on {env.device or 'cpu'}, but the run is on {device}. Build it on `device`."
-        )
+        raise UserError(f"The env is on {env.device or 'cpu'}, but the run is on {device}. Build it on `device`.")
     return GuardedEnv(env, guard)

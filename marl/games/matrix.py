@@ -23,9 +23,7 @@ class Matrix(Game):
         try:
             table = torch.as_tensor(self.payoffs, dtype=torch.float64)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise BadSetting(
-                f"payoffs should be nested lists of numbers, of equal lengths: {error}"
-            ) from None
+            raise BadSetting(f"payoffs should be nested lists of numbers, of equal lengths: {error}") from None
         if not table.ndim or not table.numel() or not table.isfinite().all():
             raise BadSetting(f"payoffs should be a table of finite numbers, got {self.payoffs!r}.")
         if not self.shared and table.shape[-1] != table.ndim - 1:
@@ -40,19 +38,14 @@ class Matrix(Game):
         self.players = [f"player_{i}" for i in range(self.table.shape[-1])]
 
     def specs(self) -> dict[str, Agents]:
-        return {
-            name: Agents(Unbounded(1), Categorical(self.table.shape[i]))
-            for i, name in enumerate(self.players)
-        }
+        return {name: Agents(Unbounded(1), Categorical(self.table.shape[i])) for i, name in enumerate(self.players)}
 
     def reset(self, rng: Random) -> State:
         return {"payoffs": self.table.new_zeros(len(rng), len(self.players))}
 
     def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
         payoffs = self.table[tuple(actions[name][:, 0] for name in self.players)]
-        return Step(
-            {"payoffs": payoffs}, dict(zip(self.players, payoffs.unbind(1), strict=True)), terminated=True
-        )
+        return Step({"payoffs": payoffs}, dict(zip(self.players, payoffs.unbind(1), strict=True)), terminated=True)
 
     def observe(self, state: State) -> ByGroup:
         return dict.fromkeys(self.players, torch.ones_like(state["payoffs"][:, :1, None]))

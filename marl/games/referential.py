@@ -100,9 +100,7 @@ class Discrimination(Game):
 
     def describe(self, state: State) -> list[str]:
         name = self.meanings.name
-        rounds = zip(
-            *(state[key].tolist() for key in ("candidates", "position", "message", "pick")), strict=True
-        )
+        rounds = zip(*(state[key].tolist() for key in ("candidates", "position", "message", "pick")), strict=True)
         return [
             f"target {name(candidates[position])}  message {message}  pick {name(candidates[pick])}  "
             + ("right" if pick == position else "wrong")

@@ -69,9 +69,7 @@ class Critic(nn.Module):
 class CentralCritic(Critic):
     """One network on what the whole team sees, with an output for each agent."""
 
-    def __init__(
-        self, rng: Random, contract: Contract, model: MLP, with_actions: bool, name: str = "critic"
-    ) -> None:
+    def __init__(self, rng: Random, contract: Contract, model: MLP, with_actions: bool, name: str = "critic") -> None:
         groups = contract.groups
         encoder = team_encoder(rng, contract, model, name)
         super().__init__(contract, [encoder])
@@ -98,9 +96,7 @@ class CentralCritic(Critic):
 class LocalCritics(Critic):
     """A network per group. Each agent's value rests on its own observation and action alone."""
 
-    def __init__(
-        self, rng: Random, contract: Contract, model: MLP, with_actions: bool, name: str = "critic"
-    ) -> None:
+    def __init__(self, rng: Random, contract: Contract, model: MLP, with_actions: bool, name: str = "critic") -> None:
         encoders = [
             Encoder(
                 rng.fork(group.name),
@@ -113,9 +109,7 @@ class LocalCritics(Critic):
         ]
         super().__init__(contract, encoders)
         self.bodies = nn.ModuleList(
-            Perceptron(
-                e.rng, (e.n_out + with_actions * action_size(group), *model.critic_sizes, 1), model.activation
-            )
+            Perceptron(e.rng, (e.n_out + with_actions * action_size(group), *model.critic_sizes, 1), model.activation)
             for e, group in zip(encoders, self.groups, strict=True)
         )
 

@@ -1,6 +1,7 @@
 """From the entries of a batch to one feature vector, with memory if the model has it."""
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDictBase
@@ -13,7 +14,7 @@ from marl.nets.senses import Sense, senses_for
 from marl.nets.stacking import fold, unfold
 from marl.randomness import Random
 
-Batch = Data | TensorDictBase
+Batch: TypeAlias = Data | TensorDictBase
 
 
 class Encoder(nn.Module):
@@ -41,16 +42,12 @@ class Encoder(nn.Module):
         self.copies = 1 if model.share_parameters else self.n_agents
         self.rng = rng.split(self.copies)
         """One row per member, for the layers that follow this encoder."""
-        senses = [
-            (sense, n) for spaces, n in inputs if spaces for sense in senses_for(self.rng, spaces, model)
-        ]
-        self.senses = nn.ModuleList(sense for sense, _ in senses)
+        senses = [(sense, n) for spaces, n in inputs if spaces for sense in senses_for(self.rng, spaces, model)]
+        self.senses: Any = nn.ModuleList(sense for sense, _ in senses)
         self._senses: list[tuple[Sense, int]] = senses
         self.n_out = sum(sense.n_out * (max(n, 1) if team else 1) for sense, n in senses)
         with_id = model.agent_id and self.n_agents > 1
-        self.register_buffer(
-            "ids", torch.eye(self.n_agents, device=rng.device) if with_id else None, persistent=False
-        )
+        self.register_buffer("ids", torch.eye(self.n_agents, device=rng.device) if with_id else None, persistent=False)
         self.n_out += self.n_agents * with_id
         self.memory: Memory | None = None
         if isinstance(model, GRU):
@@ -81,9 +78,7 @@ class Encoder(nn.Module):
         """Write the memory before each step into a fresh batch, going on from `start`. Returns the last."""
         assert self.memory is not None
         if start is None:
-            start = self.memory.from_state.bias.new_zeros(
-                *batch.shape[:2], self.n_agents, self.memory.state_size
-            )
+            start = self.memory.from_state.bias.new_zeros(*batch.shape[:2], self.n_agents, self.memory.state_size)
         batch[self.memory_key] = start.unsqueeze(2).expand(*batch.shape, -1, -1)
         after = unfold(self._unroll(self._sense(batch), batch), self.copies)
         batch[self.memory_key] = torch.cat([start.unsqueeze(2), after[:, :, :-1]], 2)

@@ -143,9 +143,7 @@ class SquashedGaussian(Point):
     def entropy(self) -> Tensor:
         """There is no closed form, so the effect of tanh is integrated by Gauss-Hermite quadrature."""
         nodes, weights = _quadrature(self.raw.device)
-        squeeze = (
-            _log_tanh_slope(self.raw.unsqueeze(-1) + self.log_scale.exp().unsqueeze(-1) * nodes) @ weights
-        )
+        squeeze = _log_tanh_slope(self.raw.unsqueeze(-1) + self.log_scale.exp().unsqueeze(-1) * nodes) @ weights
         return (self.log_scale + _HALF_LOG_TAU + 0.5 + squeeze).sum(-1)
 
     def relaxed(self, rng: Random, temperature: float) -> Tensor:
@@ -190,9 +188,7 @@ class Joint:
     def sample(self, noise: Tensor, exploration: float = 0.0) -> Data:
         """`noise` is uniform, `[..., agent, component]` over the components of all heads."""
         shares = noise.split([head.space.components for head in self.heads], -1)
-        return {
-            h.space.key: h.sample(share, exploration) for h, share in zip(self.heads, shares, strict=True)
-        }
+        return {h.space.key: h.sample(share, exploration) for h, share in zip(self.heads, shares, strict=True)}
 
     def log_prob(self, actions: Batch) -> Tensor:
         return functools.reduce(torch.add, [head.log_prob(actions[head.space.key]) for head in self.heads])

@@ -41,7 +41,7 @@ class GRU(MLP):
     sequence_length: Count | None = None
     """How many steps gradients flow back. By default all of `algo.steps`, which it must divide."""
 
-    cell = "gru"
+    cell: ClassVar[Literal["gru", "lstm"]] = "gru"
 
 
 class LSTM(GRU):

@@ -113,7 +113,5 @@ class Policy(TensorDictModule):
                 "marl.make_env, or append TorchRL's InitTracker to it."
             )
         fresh = data["is_init",].unsqueeze(-1)
-        blank = fresh.new_zeros(
-            (*fresh.shape[:2], actor.group.n_agents, memory.state_size), dtype=torch.float32
-        )
+        blank = fresh.new_zeros((*fresh.shape[:2], actor.group.n_agents, memory.state_size), dtype=torch.float32)
         return {key: torch.where(fresh, blank, data.get(key, blank))}

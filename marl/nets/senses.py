@@ -1,7 +1,6 @@
 """Encoders for the kinds of observation. Each maps `[member, ..., *shape]` to `[member, ..., n_out]`."""
 
 import functools
-import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from marl.nets.models import MLP
 from marl.nets.normalisers import RunningMoments
 from marl.nets.stacking import Linear, Perceptron, Replicas
 from marl.randomness import Random
+from marl.settings import parameters_of
 
 MAX_ONE_HOT_INTEGER = 64
 """A `Bounded` integer with more values than this is read as a number."""
@@ -142,13 +142,11 @@ class Custom(Sense):
     def __init__(self, rng: Random, spaces: Sequence[Space], model: MLP) -> None:
         super().__init__()
         if model.normalise:
-            raise UserError(
-                "model.normalise applies to the built-in encoders. Normalise inside model.encoder."
-            )
+            raise UserError("model.normalise applies to the built-in encoders. Normalise inside model.encoder.")
         self.spaces = tuple(spaces)
         build = model.encoder
         self.label = getattr(build, "func", build).__name__
-        if "shape" in inspect.signature(build).parameters:
+        if "shape" in parameters_of(build):
             build = functools.partial(build, shape=self._nest([space.shape for space in spaces]))
         example = self._nest([torch.zeros(1, *space.shape, dtype=space.dtype) for space in spaces])
         self.module = Replicas(rng, build, example)
@@ -160,9 +158,7 @@ class Custom(Sense):
         return self.module(rows, lead[0]).view(*lead, -1)
 
     def _nest(self, leaves: Sequence[Any]) -> Any:
-        return nest({space.key[1:]: leaf for space, leaf in zip(self.spaces, leaves, strict=True)})[
-            "observation"
-        ]
+        return nest({space.key[1:]: leaf for space, leaf in zip(self.spaces, leaves, strict=True)})["observation"]
 
 
 def senses_for(rng: Random, spaces: Sequence[Space], model: MLP) -> list[Sense]:

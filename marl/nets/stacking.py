@@ -76,7 +76,7 @@ class Perceptron(nn.Module):
     def __init__(self, rng: Random, sizes: Sequence[int], activation: str, last_gain: float = 1.0) -> None:
         super().__init__()
         self.hidden = nn.ModuleList(Linear(rng, *pair) for pair in itertools.pairwise(sizes[:-1]))
-        self.last = Linear(rng, *sizes[-2:], gain=last_gain)
+        self.last = Linear(rng, sizes[-2], sizes[-1], last_gain)
         self.activation = ACTIVATIONS[activation]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -115,9 +115,7 @@ class Replicas(nn.Module):
         for member in range(members):
             weights = {name: getattr(self, f"tensor_{i}")[member] for i, name in enumerate(self._names)}
             own = tree_map(lambda x, member=member: x[member], rows)
-            outputs.append(
-                torch.func.functional_call(self._template[0], weights, (own,)).reshape(-1, self.n_out)
-            )
+            outputs.append(torch.func.functional_call(self._template[0], weights, (own,)).reshape(-1, self.n_out))
         return torch.stack(outputs)
 
 

@@ -67,9 +67,7 @@ class Run:
             yaml.YAMLError,
             pickle.PickleError,
         ) as error:
-            raise UserError(
-                f"{path} is damaged or unreadable: {str(error).splitlines()[:1] or error!r}"
-            ) from error
+            raise UserError(f"{path} is damaged or unreadable: {str(error).splitlines()[:1] or error!r}") from error
 
 
 class RunFolder(Run):
@@ -81,9 +79,7 @@ class RunFolder(Run):
         path = Path(folder)
         if (path / "config.yaml").is_file():
             return [cls(path)]
-        seeds = sorted(
-            (found.parent for found in path.glob("seed_*/config.yaml")), key=lambda p: (len(p.name), p)
-        )
+        seeds = sorted((found.parent for found in path.glob("seed_*/config.yaml")), key=lambda p: (len(p.name), p))
         if not seeds:
             cause = "has no config.yaml" if path.is_dir() else "is no folder"
             raise UserError(f"{path} {cause}. Give the folder that `marl train` printed at its end.")
@@ -93,9 +89,7 @@ class RunFolder(Run):
     def open(cls, folder: str | os.PathLike[str]) -> "RunFolder":
         first, *others = cls.find(folder)
         if others:
-            raise UserError(
-                f"{os.fspath(folder)} holds {len(others) + 1} seeds. Name one, such as {first.dir}."
-            )
+            raise UserError(f"{os.fspath(folder)} holds {len(others) + 1} seeds. Name one, such as {first.dir}.")
         return first
 
     def create(self, config: Mapping[str, Any]) -> None:
@@ -137,9 +131,7 @@ class RunFolder(Run):
         if name not in CHECKPOINTS:
             raise unknown("checkpoint", str(name), CHECKPOINTS)
         if name == "best" and not (self.dir / "checkpoints/best.pt").exists():
-            raise UserError(
-                f"{self.dir} has no best checkpoint, as it has not been evaluated yet. Use the 'last' one."
-            )
+            raise UserError(f"{self.dir} has no best checkpoint, as it has not been evaluated yet. Use the 'last' one.")
         with self._reading(f"checkpoints/{name}.pt") as path:
             checkpoint = dict(torch.load(path, map_location="cpu", weights_only=True))
         return _supported(checkpoint, path)

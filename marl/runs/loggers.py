@@ -45,9 +45,7 @@ class Wandb(Local):
 
     def check(self) -> None:
         if self.mode == "online" and not _logged_in():
-            raise UserError(
-                "logger.mode=online needs a login. Run `wandb login`, or use logger.mode=offline."
-            )
+            raise UserError("logger.mode=online needs a login. Run `wandb login`, or use logger.mode=offline.")
 
     def open(self, folder: RunFolder) -> Mirror:
         return _WandbMirror(self, folder)
@@ -93,7 +91,5 @@ class _WandbMirror(Mirror):
         self._run.log(dict(row))
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        self._run.summary.update(
-            {f"test/{name}": value for name, value in (summary.get("eval") or {}).items()}
-        )
+        self._run.summary.update({f"test/{name}": value for name, value in (summary.get("eval") or {}).items()})
         self._run.finish(exit_code=int(summary["status"] != "finished"))

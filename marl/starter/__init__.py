@@ -33,9 +33,7 @@ def test_agents_win_only_by_talking(tmp_path):
 def write_starter(name: str) -> list[Path]:
     """Write the game, its config and its test into the current folder."""
     if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name):
-        raise UserError(
-            f"The name becomes a Python module, so use letters, digits and _, as in my_game; got '{name}'."
-        )
+        raise UserError(f"The name becomes a Python module, so use letters, digits and _, as in my_game; got '{name}'.")
     cls = "".join(word[:1].upper() + word[1:] for word in name.split("_"))
     cls = cls if cls.isidentifier() and not keyword.iskeyword(cls) and cls != "Tensor" else f"Game{cls}"
     source = resources.files(__name__).joinpath("game.py").read_text(encoding="utf-8")

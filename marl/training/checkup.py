@@ -60,14 +60,10 @@ def _describe(contract: Contract, policy: Policy) -> Iterator[str]:
             space = action.space
             if space.discrete:
                 counts = f"{space.n} values" if len(set(space.sizes)) == 1 else f"{list(space.sizes)} values"
-                counts += " each" * (space.components > 1) + " (Bounded includes its high)" * (
-                    space.kind == "integer"
-                )
+                counts += " each" * (space.components > 1) + " (Bounded includes its high)" * (space.kind == "integer")
                 head = f"{counts} <- {'pointer' if points else 'categorical'}{', masked' * bool(action.mask)}"
             else:
-                head = (
-                    f"<- {'squashed Gaussian' if policy.style == 'stochastic' else 'deterministic, squashed'}"
-                )
+                head = f"<- {'squashed Gaussian' if policy.style == 'stochastic' else 'deterministic, squashed'}"
             yield f"  does {line(space)}, {head}"
     for space in contract.state:
         yield f"critic sees {line(space)}"

@@ -20,17 +20,13 @@ def choose_device(request: object, cpu_only: str | None = None) -> tuple[torch.d
         if cpu_only or not gpus:
             mps = "; Apple's GPU is used only with device=mps" if torch.backends.mps.is_available() else ""
             return torch.device("cpu"), f"auto: {cpu_only or no_gpu + mps}"
-        return torch.device(
-            "cuda", 0
-        ), f"auto: the first of {gpus} CUDA GPUs, {torch.cuda.get_device_name(0)}"
+        return torch.device("cuda", 0), f"auto: the first of {gpus} CUDA GPUs, {torch.cuda.get_device_name(0)}"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= gpus:
         cause = f"the GPUs here are cuda:0 to cuda:{gpus - 1}" if gpus else no_gpu
         raise UserError(f"device={name} was asked for, but {cause}. Use device=cpu or device=auto.")
     if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UserError(
-            "device=mps was asked for, but this machine has no Apple GPU. Use device=cpu or device=auto."
-        )
+        raise UserError("device=mps was asked for, but this machine has no Apple GPU. Use device=cpu or device=auto.")
     if device.type != "cpu" and cpu_only:
         raise UserError(f"device={name} was asked for, but {cpu_only}. Use device=cpu.")
     return (device if device.type == "cpu" else torch.device(device.type, device.index or 0)), "requested"

@@ -40,14 +40,10 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         wanted = (
-            self.episodes
-            if isinstance(self.task, Game)
-            else self.task.evaluation_envs(self.num_envs, self.episodes)
+            self.episodes if isinstance(self.task, Game) else self.task.evaluation_envs(self.num_envs, self.episodes)
         )
         self._width = min(wanted, MAX_ENVS)
-        self.env: EnvBase = open_env(
-            self.task, self._width * len(self.rng), self.rng.device, self.split, self.guard
-        )
+        self.env: EnvBase = open_env(self.task, self._width * len(self.rng), self.rng.device, self.split, self.guard)
 
     @torch.no_grad()
     def __call__(self, policy: Policy, intervention: Intervention | None = None) -> list[dict[str, float]]:
@@ -55,9 +51,7 @@ class Evaluator:
         env, contract, device = self.env, self.env.contract, self.rng.device
         self._check(policy, intervention)
         lead = (len(self.rng), self._width)
-        left = ((self.episodes - torch.arange(self._width, device=device) - 1) // self._width + 1).repeat(
-            lead[0], 1
-        )
+        left = ((self.episodes - torch.arange(self._width, device=device) - 1) // self._width + 1).repeat(lead[0], 1)
         names = ["return", "length"] + ["success"] * contract.has_success
         totals = torch.zeros(len(names), *lead, device=device)
         length = torch.zeros_like(left)
@@ -79,9 +73,7 @@ class Evaluator:
                 step = env.step(step)
                 outcome = contract.read_outcome(step["next"], lead)
                 counts, done = left > 0, outcome["done",][..., 0]
-                reward = torch.cat([outcome[group.name, "reward"] for group in contract.groups], -2).mean(
-                    (-1, -2)
-                )
+                reward = torch.cat([outcome[group.name, "reward"] for group in contract.groups], -2).mean((-1, -2))
                 gains = [reward, torch.ones_like(reward)]
                 gains += [outcome["success",][..., 0] * done] if contract.has_success else []
                 totals += torch.where(counts, torch.stack(gains), 0)
@@ -110,6 +102,4 @@ class Evaluator:
                 f"its actions that are messages: {actions}."
             )
         if intervention == "shuffle" and self._width < 2:
-            raise UserError(
-                "Shuffling swaps messages between episodes, so it needs at least 2 of them at once."
-            )
+            raise UserError("Shuffling swaps messages between episodes, so it needs at least 2 of them at once.")

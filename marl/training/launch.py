@@ -42,9 +42,7 @@ def start(config: RunConfig) -> list[Run]:
             if stack[0] == seeds[0]:
                 for seed, folder in folders.items():
                     folder.create(stored | {"seed": seed, "seeds": None, "run_dir": str(folder.dir)})
-                    folder.update_summary(
-                        status="waiting", seed=seed, frames=0, frames_per_second=None, eval=None
-                    )
+                    folder.update_summary(status="waiting", seed=seed, frames=0, frames_per_second=None, eval=None)
                 if unnamed := [name for name in targets_in(stored) if name.startswith(IN_MEMORY)]:
                     tell(
                         f"Note: {unnamed[0].split(':')[1]} cannot be imported, so only this process can find it again."
@@ -67,24 +65,14 @@ def resume(run: str | os.PathLike[str], changes: Mapping[str, Any]) -> list[Run]
         if "task" in changes:
             stored["task"] = describe_task(changes["task"])
         config = RunConfig.from_dict(stored)
-        checkpoint = (
-            folder.load("last")
-            if summary["frames"] or (folder.dir / "checkpoints/last.pt").exists()
-            else None
-        )
+        checkpoint = folder.load("last") if summary["frames"] or (folder.dir / "checkpoints/last.pt").exists() else None
         frames = checkpoint["frames"] if checkpoint else 0
         if config.frames <= frames - config.num_envs * config.algo.steps:
-            raise UserError(
-                f"frames is the total, and {folder.dir} already has {frames:,}. Ask for more than that."
-            )
+            raise UserError(f"frames is the total, and {folder.dir} already has {frames:,}. Ask for more than that.")
         if summary["status"] == "finished" and frames >= config.frames:
-            tell(
-                f"{folder.dir} is finished, at {frames:,} frames. To train on, add frames=N with a larger total."
-            )
+            tell(f"{folder.dir} is finished, at {frames:,} frames. To train on, add frames=N with a larger total.")
         else:
-            waiting[repr((frames, stored | {"seed": 0, "run_dir": None}))].append(
-                (folder, config, checkpoint)
-            )
+            waiting[repr((frames, stored | {"seed": 0, "run_dir": None}))].append((folder, config, checkpoint))
     for members in waiting.values():
         config = members[0][1]
         device, reason = _prepare(config)
@@ -134,9 +122,7 @@ def _train(trainer: Trainer, records: Records, device_reason: str, root: Path) -
         interrupted = isinstance(error, KeyboardInterrupt)
         for folder in folders:
             if folder.summary["status"] != "finished":
-                folder.update_summary(
-                    status="interrupted" if interrupted else "failed", error=str(error) or None
-                )
+                folder.update_summary(status="interrupted" if interrupted else "failed", error=str(error) or None)
         if interrupted:
             tell(f"Interrupted. Go on from the last checkpoint with: marl resume {shlex.quote(str(root))}")
         raise
@@ -167,9 +153,7 @@ def _prepare(config: RunConfig) -> tuple[torch.device, str]:
     config.logger.check()
     if not isinstance(config.task, Game) and (warning := config.task.warning()):
         tell(f"Warning: {warning}")
-    device, reason = choose_device(
-        config.device, None if isinstance(config.task, Game) else config.task.cpu_only()
-    )
+    device, reason = choose_device(config.device, None if isinstance(config.task, Game) else config.task.cpu_only())
     tell(f"Device: {device} ({reason})")
     return device, reason
 

@@ -35,9 +35,7 @@ class Trainer:
         self.optimiser = Optimiser(self.learner.networks, algo, len(seeds))
         self.rollout = make_rollout(self.env, self.policy, algo.steps, rng.fork("train"))
         self.scores = EpisodeScores(self.env.contract, len(seeds), num_envs, device)
-        self.validate = Evaluator(
-            config.task, "validation", config.eval.episodes, rng, num_envs, config.guard
-        )
+        self.validate = Evaluator(config.task, "validation", config.eval.episodes, rng, num_envs, config.guard)
         self.frames = 0
         self.rollout_frames = num_envs * algo.steps
         self._updates, self._seconds = 0, 0.0
@@ -72,9 +70,7 @@ class Trainer:
         if learned:
             self._seconds += (time.perf_counter() - start) * bool(self._updates)
             self._updates += 1
-        return [
-            {k: x for k, x in zip(metrics, column, strict=True) if not math.isnan(x)} for column in columns
-        ]
+        return [{k: x for k, x in zip(metrics, column, strict=True) if not math.isnan(x)} for column in columns]
 
     def update(self, batch: TensorDict) -> dict[str, Tensor]:
         """One gradient step for each minibatch. Returns the mean of each term of the loss."""
@@ -125,15 +121,9 @@ class Trainer:
         bad = [name for name, x in floats.items() if not x.isfinite().all()]
         # What the policy wrote is an effect of bad inputs, so it is named last.
         bad.sort(key=lambda name: "action" in name or "memory" in name)
-        fix = (
-            "Run `marl check` on the task."
-            if source == "env"
-            else "Lower algo.lr, or scale the rewards down."
-        )
+        fix = "Run `marl check` on the task." if source == "env" else "Lower algo.lr, or scale the rewards down."
         if bad:
-            raise UserError(
-                f"{bad[0]} is NaN or infinite after {self.frames:,} frames. Nothing of it was saved. {fix}"
-            )
+            raise UserError(f"{bad[0]} is NaN or infinite after {self.frames:,} frames. Nothing of it was saved. {fix}")
 
 
 def _key(key: str | tuple[str, ...]) -> tuple[str, ...]:

@@ -84,9 +84,7 @@ class GameRollout:
             storage = {key: x.new_empty((len(x), self.steps, *x.shape[1:])) for key, x in row.items()}
             self._keys = list(storage)
             self._columns = [[x[:, i] for x in storage.values()] for i in range(self.steps)]
-            self._batch = TensorDict(
-                {k: x.unflatten(0, lead) for k, x in storage.items()}, (*lead, self.steps)
-            )
+            self._batch = TensorDict({k: x.unflatten(0, lead) for k, x in storage.items()}, (*lead, self.steps))
         torch._foreach_copy_(self._columns[t], [row[key] for key in self._keys])
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,9 +134,7 @@ class CollectorRollout:
         try:
             restore(self.env, state["env"])
         except NotRestored as reason:
-            tell(
-                f"Warning: new episodes start, so the run will differ from an unbroken one. In this env, {reason}."
-            )
+            tell(f"Warning: new episodes start, so the run will differ from an unbroken one. In this env, {reason}.")
             self._restart(Random.from_seeds([self._seed]).fork("restart").seeds()[0])
             return False
         self.collector._carrier.update(state["step"])

@@ -62,9 +62,7 @@ class PettingZoo(HostTask):
         pettingzoo = import_extra("pettingzoo", "pettingzoo")
         env = self._call(self._from_module(self.env) if isinstance(self.env, str) else self.env)
         if not isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv):
-            raise UserError(
-                f"task.env must build a PettingZoo ParallelEnv or AECEnv, got {type(env).__name__}."
-            )
+            raise UserError(f"task.env must build a PettingZoo ParallelEnv or AECEnv, got {type(env).__name__}.")
         return Parallel(env) if isinstance(env, pettingzoo.ParallelEnv) else TurnBased(env)
 
     @staticmethod

@@ -22,21 +22,13 @@ def _kind(space: Any) -> str:
 
 def _children(space: Any) -> list[tuple[Any, Any]] | None:
     kind = _kind(space)
-    return (
-        list(space.spaces.items())
-        if kind == "Dict"
-        else list(enumerate(space.spaces))
-        if kind == "Tuple"
-        else None
-    )
+    return list(space.spaces.items()) if kind == "Dict" else list(enumerate(space.spaces)) if kind == "Tuple" else None
 
 
 def leaf_specs(space: Any, key: Key) -> dict[Key, TensorSpec]:
     """The items of a tuple are named by their index. Floats become float32, integers but uint8 int64."""
     if (children := _children(space)) is not None:
-        return {
-            k: spec for name, child in children for k, spec in leaf_specs(child, (*key, str(name))).items()
-        }
+        return {k: spec for name, child in children for k, spec in leaf_specs(child, (*key, str(name))).items()}
     kind = _kind(space)
     if kind == "MultiBinary" or space.dtype == bool:
         return {key: Binary(shape=space.shape, dtype=torch.bool)}
@@ -50,11 +42,7 @@ def leaf_specs(space: Any, key: Key) -> dict[Key, TensorSpec]:
         low = np.asarray(getattr(space, "start", 0))
         counts = np.asarray(space.n if kind == "Discrete" else space.nvec, dtype=np.int64)
         if not low.any():
-            return {
-                key: Categorical(int(counts))
-                if kind == "Discrete"
-                else MultiCategorical(torch.tensor(counts))
-            }
+            return {key: Categorical(int(counts)) if kind == "Discrete" else MultiCategorical(torch.tensor(counts))}
         high = low + counts - 1
     dtype = torch.uint8 if space.dtype == np.uint8 else torch.int64
     low, high = (torch.tensor(np.asarray(bound, dtype=np.int64)).to(dtype) for bound in (low, high))
@@ -64,9 +52,7 @@ def leaf_specs(space: Any, key: Key) -> dict[Key, TensorSpec]:
 def flatten(space: Any, value: Any, key: Key) -> dict[Key, Any]:
     if (children := _children(space)) is None:
         return {key: value}
-    return {
-        k: x for name, child in children for k, x in flatten(child, value[name], (*key, str(name))).items()
-    }
+    return {k: x for name, child in children for k, x in flatten(child, value[name], (*key, str(name))).items()}
 
 
 def unflatten(space: Any, leaves: Mapping[Key, np.ndarray], key: Key) -> Any:

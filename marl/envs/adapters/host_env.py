@@ -28,9 +28,7 @@ class HostEnv(EnvBase):
         self._sizes, self.waits = sample.sizes, sample.waits
         self._observed, self._action_keys = list(sample.observed), list(sample.actions)
         set_specs(self, sample.sizes, nest(sample.observed), nest(sample.actions))
-        self._shares = [
-            share.tolist() for share in np.array_split(range(num_envs), min(max(workers, 1), num_envs))
-        ]
+        self._shares = [share.tolist() for share in np.array_split(range(num_envs), min(max(workers, 1), num_envs))]
         self._blocks = [(Worker if workers else Block)(build, len(share)) for share in self._shares]
         self._frames: dict[int, Frame] = {}
         self._set_seed(0)
@@ -58,17 +56,14 @@ class HostEnv(EnvBase):
         return self._stacked(list(self._frames[0]))
 
     def snapshot(self) -> dict[str, Any]:
-        actions = [
-            {key: np.stack([a[key] for a in own]) for key in own[0]} if own else {} for own in self._history
-        ]
+        actions = [{key: np.stack([a[key] for a in own]) for key in own[0]} if own else {} for own in self._history]
         seen = {key: np.stack([self._frames[i][key] for i in sorted(self._frames)]) for key in self._observed}
         return {"seed": self._seed, "episodes": self._episodes, "actions": actions, "seen": seen}
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self._seed, self._episodes = snapshot["seed"], snapshot["episodes"]
         self._history = [
-            [dict(zip(own, row, strict=True)) for row in zip(*own.values(), strict=True)]
-            for own in snapshot["actions"]
+            [dict(zip(own, row, strict=True)) for row in zip(*own.values(), strict=True)] for own in snapshot["actions"]
         ]
         self._call("reset", {i: self._episode_seed(i) for i in range(len(self._episodes))})
         for t in range(max(map(len, self._history))):

@@ -51,21 +51,13 @@ class Simulation:
             self.observed |= {_place(name, key): spec for key, spec in leaf_specs(seen, ()).items()}
             self.observed |= {(name, "active"): flag(), (name, "left"): flag(1)}
             self.actions |= leaf_specs(acted, (name,))
-            masks = [
-                info["action_mask"]
-                for agent in agents
-                if "action_mask" in (info := first.infos.get(agent, {}))
-            ]
+            masks = [info["action_mask"] for agent in agents if "action_mask" in (info := first.infos.get(agent, {}))]
             if masks or (name, "action_mask") in self.observed:
-                self.observed[name, "action_mask"] = flag(
-                    *np.shape(masks[0]) if masks else seen["action_mask"].shape
-                )
+                self.observed[name, "action_mask"] = flag(*np.shape(masks[0]) if masks else seen["action_mask"].shape)
         self._state_space = _state_space(env)
         if self._state_space is not None:
             self.observed |= leaf_specs(self._state_space, ("state",))
-        self._has_success = any(
-            "is_success" in info for info in first.infos.values() if isinstance(info, Mapping)
-        )
+        self._has_success = any("is_success" in info for info in first.infos.values() if isinstance(info, Mapping))
         if self._has_success:
             self.observed["success",] = Unbounded(1)
         self._blank = {
@@ -88,25 +80,19 @@ class Simulation:
 
     def step(self, actions: Frame) -> Frame:
         chosen = {
-            agent: unflatten(
-                self._spaces[agent][1], {k: x[i] for k, x in actions.items() if k[0] == name}, (name,)
-            )
+            agent: unflatten(self._spaces[agent][1], {k: x[i] for k, x in actions.items() if k[0] == name}, (name,))
             for name, agents in self._groups.items()
             for i, agent in enumerate(agents)
             if agent in self._acting
         }
         moment = self._advance(chosen)
         # Agents cut off with the episode would have played on, so only they keep a future.
-        cut_off = {
-            agent for agent, flag in moment.truncated.items() if flag and not moment.terminated.get(agent)
-        }
+        cut_off = {agent for agent, flag in moment.truncated.items() if flag and not moment.terminated.get(agent)}
         self._left |= {agent for agent, flag in moment.terminated.items() if flag}
         self._left |= set() if moment.over else cut_off
         frame = self._frame(moment)
         for name, agents in self._groups.items():
-            frame[name, "reward"] = np.array([float(moment.rewards.get(a, 0)) for a in agents], np.float32)[
-                :, None
-            ]
+            frame[name, "reward"] = np.array([float(moment.rewards.get(a, 0)) for a in agents], np.float32)[:, None]
         truncated = moment.over and bool(cut_off)
         flags = {"done": moment.over, "truncated": truncated, "terminated": moment.over and not truncated}
         return frame | {(name,): np.array([value]) for name, value in flags.items()}
@@ -148,9 +134,7 @@ def _fill(frame: Frame, key: Key, index: tuple[Any, ...], value: Any) -> None:
         raise UserError(f"{dotted(key)} appeared during an episode. Give it from the reset on.")
     slot, value = frame[key][index], np.asarray(value)
     if value.shape != slot.shape:
-        raise UserError(
-            f"{dotted(key)} has shape {list(value.shape)}, but its space says {list(slot.shape)}."
-        )
+        raise UserError(f"{dotted(key)} has shape {list(value.shape)}, but its space says {list(slot.shape)}.")
     slot[...] = value
     if slot.dtype.kind != "f" and (slot != value).any():
         raise UserError(f"{dotted(key)} is {value}, which its space's integers cannot hold. Use a float Box.")
@@ -201,18 +185,14 @@ class TurnBased(Simulation):
         moment.truncated = dict(env.truncations)
         moment.over = all(env.terminations[agent] or env.truncations[agent] for agent in env.agents)
         # An agent that has finished must be stepped with None before the next can move.
-        while not moment.over and (
-            env.terminations[env.agent_selection] or env.truncations[env.agent_selection]
-        ):
+        while not moment.over and (env.terminations[env.agent_selection] or env.truncations[env.agent_selection]):
             env.step(None)
             moment.acting = [env.agent_selection]
         return moment
 
     def _look(self) -> Moment:
         env = self.env
-        return Moment(
-            {agent: env.observe(agent) for agent in env.agents}, dict(env.infos), [env.agent_selection]
-        )
+        return Moment({agent: env.observe(agent) for agent in env.agents}, dict(env.infos), [env.agent_selection])
 
 
 class Single(Simulation):
@@ -226,9 +206,7 @@ class Single(Simulation):
         return Moment({"agent": observation}, {"agent": info}, ["agent"])
 
     def _advance(self, actions: dict[Any, Any]) -> Moment:
-        observation, reward, terminated, truncated, info = (
-            {"agent": x} for x in self.env.step(actions["agent"])
-        )
+        observation, reward, terminated, truncated, info = ({"agent": x} for x in self.env.step(actions["agent"]))
         over = bool(terminated["agent"] or truncated["agent"])
         return Moment(observation, info, ["agent"], reward, terminated, truncated, over)
 

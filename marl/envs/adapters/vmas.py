@@ -83,9 +83,7 @@ class VMAS(EnvSource):
     def _scenario(self) -> Any:
         if not isinstance(self.scenario, str):
             if not callable(self.scenario):
-                raise UserError(
-                    f"task.scenario must be a name, a file or a scenario class, got {self.scenario!r}."
-                )
+                raise UserError(f"task.scenario must be a name, a file or a scenario class, got {self.scenario!r}.")
             return self.scenario()
         vmas, name = _vmas(), OWN_SCENARIOS.get(self.scenario, self.scenario)
         bundled = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
@@ -93,9 +91,7 @@ class VMAS(EnvSource):
             return name
         if name.endswith(".py"):
             if not Path(name).is_file() or "Scenario" not in (defined := runpy.run_path(name)):
-                raise UserError(
-                    f"task.scenario must be a file that defines a class `Scenario`, but {name} is not."
-                )
+                raise UserError(f"task.scenario must be a file that defines a class `Scenario`, but {name} is not.")
             return defined["Scenario"]()
         module, _, member = name.rpartition(".")
         try:
@@ -125,9 +121,7 @@ class VmasEnv(EnvBase):
         set_specs(
             self,
             self._sizes,
-            observed=nest(
-                {k: v for g, s in firsts.items() for k, v in leaf_specs(s[0], (g, "observation")).items()}
-            )
+            observed=nest({k: v for g, s in firsts.items() for k, v in leaf_specs(s[0], (g, "observation")).items()})
             | ({"success": Unbounded(1)} if hasattr(env.scenario, "success") else {}),
             actions={name: leaf_specs(action, ())[()] for name, (_, action) in firsts.items()},
         )

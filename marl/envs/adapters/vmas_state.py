@@ -38,11 +38,7 @@ def capture(env: Any) -> dict[str, Any]:
             return ["root", names[id(value)]]
         if isinstance(value, Tensor):
             return ["tensor", tensors.setdefault(id(value), (len(tensors), value))[0]]
-        if (
-            value is None
-            or type(value) in (bool, int, float, str)
-            or isinstance(value, np.ndarray | np.generic)
-        ):
+        if value is None or type(value) in (bool, int, float, str) or isinstance(value, np.ndarray | np.generic):
             return ["value", value]
         parts = _parts(value)
         if parts is None or id(value) in visited:

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from marl.algorithms.q_learning import IQL, QMIX, VDN
+from marl.nets.mixers import MonotonicMixer
+from marl.randomness import Random
+from tests.support.probes import Constant, Masked, Relay, Walk
+from tests.support.shortcuts import always_output, minibatch, trainer
+
+
+def fixed(algo, terminates):
+    """Two agents take action 0, worth 1. The online network prefers action 1, which the target values at 5."""
+    run = trainer(Constant(n=2, terminates=terminates), algo)
+    always_output(run.policy.actors[0].body, [1.0, 3, 2])
+    always_output(run.learner.loss.target_actors[0].body, [0.0, 5, 9])
+    batch = minibatch(run)
+    batch["agent", "action"].zero_()
+    return run.learner.loss, batch
+
+
+@pytest.mark.parametrize(
+    ("algo", "terminates", "error"), [(IQL, False, 5.5 - 1), (IQL, True, 0), (VDN, False, 10 - 2), (VDN, True, 1 - 2)]
+)
+def test_double_q_losses_by_hand(algo, terminates, error):
+    loss, batch = fixed(algo(gamma=0.9), terminates)
+    assert loss(batch)["loss_q"].item() == pytest.approx(error**2)
+
+
+def test_the_qmix_loss_by_hand():
+    loss, batch = fixed(QMIX(gamma=0.9, mixer_size=1), terminates=False)
+    # The weights of the two agents, a bias, the second layer's weight, and its bias.
+    always_output(loss.mixer.hypernetwork, [1.0, -2, 1, -3, 0.5])
+    always_output(loss.target_mixer.hypernetwork, [1.0, 1, 0, 1, 2])
+    assert loss(batch)["loss_q"].item() == pytest.approx((1 + 0.9 * (5 + 5 + 2) - (3 * (1 + 2 + 1) + 0.5)) ** 2)
+
+
+def test_qmix_rises_with_every_agents_value():
+    rng = Random.from_seeds([0])
+    values = rng.normal(100, 3).requires_grad_()
+    MonotonicMixer.mix(values, rng.normal(100, 5 * 4 + 1)).sum().backward()
+    assert (values.grad > 0).all()
+
+
+def test_the_target_takes_the_best_legal_action_only():
+    run = trainer(Masked(), IQL())
+    for actor in (run.policy.actors[0], run.learner.loss.target_actors[0]):
+        always_output(actor.body, [0.0, 1, 2, 3, 4])
+    batch = minibatch(run)
+    assert torch.equal(
+        run.learner.loss.columns(batch)[2], batch["next", "agent", "action_mask"].float().argmax(-1).float()
+    )
+
+
+def test_an_independent_speaker_is_credited_for_the_reward_after_its_turn():
+    run = trainer(Relay(), IQL(steps=2, gamma=0.5), num_envs=32)
+    for actor in run.policy.actors:
+        always_output(actor.body, 0.0)
+    batch = minibatch(run)
+    won = batch["next", "speaker", "reward"][:, :, 1].mean().item()
+    assert won > 0 and run.learner.loss(batch)["loss_q"].item() == pytest.approx((0.5**2 * won + won) / 2)
+
+
+def test_mixing_rewards_that_differ_draws_a_warning(brief, capsys):
+    brief(Walk(), "vdn")
+    assert capsys.readouterr().err.count("rewards differ") == 1

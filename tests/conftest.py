@@ -1,0 +1,51 @@
+import os
+
+# Before torch loads. Tests run side by side, and must never reach wandb's servers.
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+import itertools
+import sys
+
+import pytest
+
+import marl
+from marl.cli import main
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    """Each test works in an empty folder, and forgets the modules that it imported from there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def brief():
+    """`marl.train` at a tiny size: two rollouts of 32 frames, each followed by updates."""
+    count = itertools.count()
+
+    def train(task="referential", algo="mappo", **config):
+        small = {"num_envs": 4, "algo.steps": 8, "frames": 64, "eval.episodes": 8, "device": "cpu", "progress": False}
+        if isinstance(algo, str) and not algo.endswith("ppo"):
+            small |= {"algo.warmup_frames": 0, "algo.updates": 2, "algo.batch_size": 16, "algo.buffer_size": 80}
+        elif isinstance(algo, str):
+            small |= {"algo.epochs": 1, "algo.minibatches": 2}
+        return marl.train(task, algo, **small | {"run_dir": f"run_{next(count)}"} | config)
+
+    return train
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and returns its exit code, stdout and stderr."""
+
+    def run(line):
+        capsys.readouterr()
+        code = main(line.split() if isinstance(line, str) else line)
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torchrl.envs import StepCounter, TransformedEnv
+
+import marl
+from tests.support.plain_envs import Echo, Line
+from tests.support.shortcuts import assert_identical_runs
+
+
+@pytest.mark.parametrize("algo", ["mappo", "maddpg"])
+def test_integer_bounded_actions_are_learned_as_integers(algo):
+    run = marl.train(Echo, algo, frames=12_000, num_envs=32, **{"algo.steps": 8, "algo.lr": 3e-3})
+    assert run.summary["eval"]["return"] == 1
+    actions = Echo(64).rollout(1, marl.load(run))["agents", "action"]
+    assert actions.dtype == torch.int64 and actions.unique().tolist() == [2, 3, 4, 5]
+
+
+def test_an_ungrouped_env_learns_and_its_policy_acts_on_the_bare_env():
+    run = marl.train(Line, frames=20_000, **{"algo.steps": 12, "algo.lr": 3e-3})
+    # Standing still gives -3; walking straight to 0 about -0.8.
+    assert run.summary["eval"]["return"] > -1.1
+    assert Line(5).rollout(3, marl.load(run))["action"].shape == (5, 3)
+
+
+def test_a_batch_size_with_two_dimensions_works(brief):
+    assert brief(lambda n: Echo(n, batch_size=[n, 1])).summary["eval"]["length"] == 1
+
+
+def test_a_factory_of_single_envs_is_called_once_for_each(brief):
+    from torchrl.envs import PendulumEnv
+
+    run = brief(lambda: TransformedEnv(PendulumEnv(), StepCounter(5)))
+    assert run.summary["eval"]["length"] == 5
+
+
+def test_a_lambda_is_found_again_in_this_process_only(brief, monkeypatch):
+    run = brief(lambda n: Line(n, limit=3))
+    assert marl.evaluate(marl.load(run)) == run.summary["eval"]
+    monkeypatch.setattr("marl.config.targets._in_memory", {})
+    policy = marl.load(run)
+    with pytest.raises(marl.UserError, match="task="):
+        marl.evaluate(policy)
+    assert marl.evaluate(policy, task=lambda n: Line(n, limit=3)) == run.summary["eval"]
+
+
+def limited(num_envs):
+    return TransformedEnv(Line(num_envs, limit=99), StepCounter(5))
+
+
+@pytest.mark.parametrize("task", [Line, Echo, limited])
+@pytest.mark.parametrize(("algo", "model"), [("mappo", "gru"), ("maddpg", "mlp")])
+def test_a_plain_env_resumes_exactly(brief, task, algo, model):
+    whole = brief(task, algo, model=model, frames=128)
+    assert_identical_runs(whole, marl.resume(brief(task, algo, model=model), frames=128))
+
+
+class HoldsAnObject(Line):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.simulator = object()
+
+
+def test_an_env_that_cannot_be_saved_resumes_with_a_warning(brief, capsys):
+    assert marl.resume(brief(HoldsAnObject), frames=128).summary["frames"] == 128
+    assert "will differ from an unbroken one" in capsys.readouterr().err
+
+
+def test_seeds_of_a_plain_env_train_in_turn_and_say_so(brief, capsys):
+    runs = brief(Line, seeds=[0, 1])
+    assert "one after another" in capsys.readouterr().err
+    assert_identical_runs(runs[1], brief(Line, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [(Line(2), "Pass a function"), (lambda n: Line(3), "asked for 4 envs"), (lambda n: 1, "must return a TorchRL")],
+)
+def test_a_bad_factory_is_refused(brief, task, message):
+    with pytest.raises(marl.UserError, match=message):
+        brief(task)

@@ -1,0 +1,1 @@
+"""Games, envs and shortcuts that several test modules use."""
