@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -48,7 +49,7 @@ def checked(name: str, value: Any, hint: Any) -> Any:
     try:
         result = _adapter(hint).validate_python(value)
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].replace("Input should", "should")
+        reason = re.sub(r"^\w+ should", "should", error.errors()[0]["msg"])
         raise BadSetting(f"{name} {reason}, got {value!r}.") from None
     if isinstance(value, bool) and not isinstance(result, bool):
         raise BadSetting(f"{name} should be a number, got {value!r}.")

@@ -1,5 +1,2 @@
-num_envs: 512
-frames: 800_000
-algo: {steps: 2, updates: 4, batch_size: 1024, buffer_size: 20_000, lr: 2e-3, critic_lr: 4e-3, tau: 0.05, gamma: 1.0, exploration: 0.1, entropy: 0.01}
-model: {hidden: [64], critic_hidden: [128, 64], embedding: 32}
-eval: {every: 50_000, episodes: 4000}
+defaults:
+  - referential_ddpg@_here_

@@ -67,7 +67,7 @@ class ActorCriticLoss(LossModule):
             num_envs,
             networks={"critic": self.critics, "target_critic": self.target_critics, **networks},
             offline_encoders=[encoder for critic in self.critics for encoder in critic.encoders],
-            independent=self.algo.critic is LocalCritics,
+            across_turns=self.algo.critic is LocalCritics,
         )
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
@@ -99,9 +99,10 @@ class ActorCriticLoss(LossModule):
             bonuses.append(spread(self.future_bonus(i, joint) * active, steps, length))
         future = _lowest([critic(critic.perceive_next(minibatch), following) for critic in self.target_critics])
         future = (future + torch.cat(bonuses, -1)).masked_fill(contract.terminated(minibatch), 0)
+        reward = contract.team(minibatch["next"], "reward")
         if self.algo.critic is LocalCritics:
-            future = until_next_turn(contract, minibatch, future, self.algo.gamma)
-        return contract.team(minibatch["next"], "reward") + self.algo.gamma * future
+            future = until_next_turn(contract, minibatch, reward, future, self.algo.gamma)
+        return reward + self.algo.gamma * future
 
     def _actor_terms(
         self, minibatch: TensorDictBase, perceived: list[list[Tensor]], taken: dict[str, Tensor], rng: Random

@@ -85,7 +85,7 @@ class OffPolicyLearner(Learner):
 
     Args:
         offline_encoders: those whose memory the rollout does not record.
-        independent: whether the loss uses `until_next_turn`, which needs sequences that span the turns.
+        across_turns: whether the loss uses `until_next_turn`, which needs sequences that span the turns.
     """
 
     def __init__(
@@ -96,10 +96,10 @@ class OffPolicyLearner(Learner):
         num_envs: int,
         networks: Mapping[str, nn.Module],
         offline_encoders: list[Encoder],
-        independent: bool,
+        across_turns: bool,
     ) -> None:
         super().__init__(algo, policy, loss, networks)
-        if independent and self.contract.waits and not policy.model.cell:
+        if across_turns and self.contract.waits and not policy.model.cell:
             self.sequence_length = algo.steps
         self.offline_encoders = offline_encoders
         self._settings = algo
@@ -136,16 +136,17 @@ class OffPolicyLearner(Learner):
         self.replay.load_state_dict(state["replay"], self._sources[0].device)
 
 
-def until_next_turn(contract: Contract, minibatch: TensorDictBase, future: Tensor, gamma: float) -> Tensor:
+def until_next_turn(
+    contract: Contract, minibatch: TensorDictBase, reward: Tensor, future: Tensor, gamma: float
+) -> Tensor:
     """Where an agent waits, replace the estimate `future[stack, sequence, time, agent]` with what happened.
 
-    A waiting agent's own observation need not show what it did: a speaker does not see its message. So an
-    independent learner credits an action with the real rewards up to its next turn, or the sequence's end.
+    A waiting agent's own observation need not show what it did: a speaker does not see its message. So a
+    learner without a central Q credits an action with the real rewards up to its next turn, or the sequence's end.
     """
     if not contract.waits:
         return future
     after = minibatch["next"]
-    reward = contract.team(after, "reward")
     waits = ~(contract.team(after, "active") | after["done"] | contract.terminated(minibatch))
     futures = list(future.unbind(2))
     for t in reversed(range(len(futures) - 1)):

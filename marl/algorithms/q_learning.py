@@ -5,8 +5,10 @@ would run a recurrent target network across the ends of episodes.
 
 An action with several components has values for each (Tavakoli et al. 2018), and an agent's value is their
 mean. In VDN and QMIX an agent whose turn it is not has the value 0.
+All three credit an action with the real rewards up to the agent's next turn.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,7 +59,7 @@ class IQL(OffPolicy):
             "target_critic": loss.target_waiting,
         }
         encoders = [encoder for critic in loss.waiting for encoder in critic.encoders]
-        return OffPolicyLearner(self, policy, loss, num_envs, networks, encoders, independent=True)
+        return OffPolicyLearner(self, policy, loss, num_envs, networks, encoders, across_turns=True)
 
 
 class VDN(IQL):
@@ -73,7 +75,7 @@ class VDN(IQL):
             "mixer": loss.mixer,
             "target_mixer": loss.target_mixer,
         }
-        return _TeamLearner(self, policy, loss, num_envs, networks, loss.mixer.encoders, independent=False)
+        return _TeamLearner(self, policy, loss, num_envs, networks, loss.mixer.encoders, across_turns=True)
 
 
 class QMIX(VDN):
@@ -154,7 +156,7 @@ class IQLLoss(_ValueLoss):
         future = (future * acts_next[..., self.owner]) @ self.to_agents
         for critic in self.target_waiting:
             future = torch.where(acts_next, future, critic(critic.perceive_next(minibatch)))
-        future = until_next_turn(contract, minibatch, future.masked_fill(terminated, 0), gamma)
+        future = until_next_turn(contract, minibatch, reward, future.masked_fill(terminated, 0), gamma)
         after = {"action_value": future, "reward": reward, "done": terminated, "terminated": terminated}
         after = {name: x[..., self.owner, None] for name, x in after.items()}
         errors = self.dqn(TensorDict({"action_value": values, "action": actions, "next": after}, minibatch.batch_size))
@@ -174,11 +176,11 @@ class MixerLoss(_ValueLoss):
     def __init__(self, algo: VDN, policy: Policy, mixer: SumMixer) -> None:
         super().__init__(algo, policy)
         self.mixer, self.target_mixer = mixer, target_of(mixer)
-        to_agents, mix = self.to_agents, mixer.mix
+        # The next step's team value arrives already mixed, in one column, with no weights.
         self.qmixer = _SeedwiseMixerLoss(
             TensorDictModule(_best, in_keys=["action_value"], out_keys=["local_value"]),
             TensorDictModule(
-                lambda local, active, weights: mix((local.squeeze(-1) * active) @ to_agents, weights),
+                functools.partial(_mix, self.to_agents, mixer.mix),
                 in_keys=["local_value", "active", "weights"],
                 out_keys=["chosen_action_value"],
             ),
@@ -191,17 +193,29 @@ class MixerLoss(_ValueLoss):
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         contract, after = self.policy.contract, minibatch["next"]
         values, actions, future = self.columns(minibatch)
+        active, reward = contract.team(minibatch, "active"), contract.team(after, "reward").mean(-1, keepdim=True)
+        future = (future * contract.team(after, "active")[..., self.owner]) @ self.to_agents
+        future = self.mixer.mix(future, self.target_mixer(minibatch, following=True)).masked_fill(
+            after["terminated"], 0
+        )
+        if contract.waits:
+            own = until_next_turn(contract, minibatch, reward, future.expand_as(active), self.algo.gamma)
+            acting = active.sum(-1, keepdim=True)
+            future = torch.where(acting > 0, (own * active).sum(-1, keepdim=True) / acting, future)
         data = {
             "action_value": values,
             "action": actions,
-            "active": contract.team(minibatch, "active")[..., self.owner],
+            "active": active[..., self.owner],
             "weights": self.mixer(minibatch),
             ("next", "action_value"): future.unsqueeze(-1),
-            ("next", "active"): contract.team(after, "active")[..., self.owner],
-            ("next", "weights"): self.target_mixer(minibatch, following=True),
-            ("next", "reward"): contract.team(after, "reward").mean(-1, keepdim=True),
+            ("next", "reward"): reward,
             ("next", "done"): after["done"],
             ("next", "terminated"): after["terminated"],
         }
         loss = self.qmixer(TensorDict(data, minibatch.batch_size))["loss"]
         return TensorDict({"loss_q": loss}, batch_size=minibatch.shape[:1])
+
+
+def _mix(to_agents: Tensor, mix: Any, local: Tensor, active: Tensor | None, weights: Tensor | None) -> Tensor:
+    local = local.squeeze(-1)
+    return local if active is None else mix((local * active) @ to_agents, weights)

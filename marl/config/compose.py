@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from marl.config.choices import CONF, GROUPS, resolve_choice
 from marl.config.targets import add_import_path
 from marl.errors import UserError
+from marl.notices import tell
 
 
 def compose(overrides: Sequence[str], registered: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -33,6 +34,7 @@ def compose(overrides: Sequence[str], registered: Mapping[str, str] | None = Non
 def launch(overrides: Sequence[str], multirun: bool, job: Callable[[dict[str, Any]], Any]) -> None:
     """Run `job` on the config, or with `multirun` on each config of the sweep, through Hydra's launcher."""
     start = Path.cwd()
+    refusals: list[UserError] = []
 
     def run(config: DictConfig) -> Any:
         plain, runtime = _plain(config), HydraConfig.get()
@@ -41,13 +43,21 @@ def launch(overrides: Sequence[str], multirun: bool, job: Callable[[dict[str, An
             plain["run_dir"] = os.path.relpath(output)
         elif plain.get("run_dir") and Path.cwd() != start:
             plain["run_dir"] = str(start / str(plain["run_dir"]))
-        return job(plain)
+        try:
+            return job(plain)
+        except UserError as error:
+            if runtime.mode == RunMode.MULTIRUN:
+                tell(f"Job {runtime.job.num} failed: {error}")
+                raise
+            refusals.append(error)  # Raised below, where Hydra adds no lines to it.
 
     with _own_hydra():
         # Hydra reads sys.argv, and without HYDRA_FULL_ERROR prints a traceback where we want the exception.
         arguments = ["marl", *["--multirun"] * multirun, *_prepared(overrides)]
         with mock.patch.object(sys, "argv", arguments), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
             hydra.main(str(CONF), "config", version_base="1.3")(run)()
+    if refusals:
+        raise refusals[0]
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:

@@ -18,4 +18,6 @@ def digit_images(split: str, device: torch.device) -> FeatureTable:
     train, rows = images[order[SPLITS["train"]]], order[SPLITS[split]]
     mean = train.mean(0)
     features = (images[rows] - mean) / (train - mean).std()
-    return FeatureTable(features.to(device), [f"digit {labels[row]} (image {row})" for row in rows.tolist()])
+    ids = [f"digit {labels[row]} (image {row})" for row in rows.tolist()]
+    digits = torch.as_tensor(labels)[rows, None].to(device)
+    return FeatureTable(features.to(device), digits, {"digit": [str(digit) for digit in range(10)]}, ids)

@@ -1,6 +1,6 @@
 """Meanings: the numbered things that a referential game is about."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -10,9 +10,14 @@ from torch import Tensor
 class Meanings(Protocol):
     count: int
     n_features: int
+    names: Mapping[str, Sequence[str]]
+    """Each attribute's name, with the names of its values."""
 
     def features(self, index: Tensor) -> Tensor:
         """`[...]` to `[..., n_features]`."""
+
+    def attributes(self, index: Tensor) -> Tensor:
+        """`[...]` to `[..., attribute]`, as indices into `names`."""
 
     def name(self, index: int) -> str: ...
 
@@ -23,6 +28,8 @@ class AttributeGrid:
     def __init__(self, n_attributes: int, n_values: int, device: torch.device) -> None:
         self.count = n_values**n_attributes
         self.n_features = n_attributes * n_values
+        values = [str(value) for value in range(n_values)]
+        self.names: Mapping[str, Sequence[str]] = {f"attribute_{i}": values for i in range(n_attributes)}
         self._n_values = n_values
         self._place = n_values ** torch.arange(n_attributes - 1, -1, -1, device=device)
         self._one_hot = torch.eye(n_values, device=device)
@@ -40,13 +47,18 @@ class AttributeGrid:
 class FeatureTable:
     """One meaning per row of `rows`."""
 
-    def __init__(self, rows: Tensor, names: Sequence[str]) -> None:
+    def __init__(
+        self, rows: Tensor, attributes: Tensor, names: Mapping[str, Sequence[str]], ids: Sequence[str]
+    ) -> None:
         self.count, self.n_features = rows.shape
-        self._rows = rows
-        self._names = names
+        self.names = names
+        self._rows, self._attributes, self._ids = rows, attributes, ids
 
     def features(self, index: Tensor) -> Tensor:
         return torch.embedding(self._rows, index)
 
+    def attributes(self, index: Tensor) -> Tensor:
+        return self._attributes[index]
+
     def name(self, index: int) -> str:
-        return self._names[index]
+        return self._ids[index]

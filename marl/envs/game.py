@@ -1,6 +1,6 @@
 """What the author of a game writes: specs and a few batched, pure tensor functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -99,6 +99,14 @@ class Game(Settings):
 
     def success(self, state: State) -> Tensor | None:
         """`[env]`, from 0 to 1. Its value after an episode's last step is the episode's success."""
+        return None
+
+    def attributes(self) -> Mapping[str, Sequence[str]]:
+        """For language analysis: the names of the attributes of a meaning, each with the names of its values."""
+        return {}
+
+    def meaning(self, state: State) -> Tensor | None:
+        """What the speaker has to convey: indices into the values of `attributes`, `[env, attribute]`."""
         return None
 
     def describe(self, state: State) -> list[str]:

@@ -4,6 +4,7 @@ The speaker sees a target and sends a message. The listener sees the message and
 order, and points at one. Both get 1 if it is the target.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -97,6 +98,12 @@ class Discrimination(Game):
             "position": one_hot(state["position"], self.n_candidates) * spoken,
             "message": one_hot(state["message"], self.vocab_size).flatten(1) * spoken,
         }
+
+    def attributes(self) -> Mapping[str, Sequence[str]]:
+        return self.meanings.names
+
+    def meaning(self, state: State) -> Tensor:
+        return self.meanings.attributes(self._target(state))
 
     def describe(self, state: State) -> list[str]:
         name = self.meanings.name

@@ -49,6 +49,12 @@ class SpeakerListener(ParticleGame):
     def success(self, state: State) -> Tensor:
         return self._squared_distance(state) < REACH**2
 
+    def attributes(self) -> dict[str, list[str]]:
+        return {"goal": ["red", "green", "blue"]}
+
+    def meaning(self, state: State) -> Tensor:
+        return state["goal"]
+
     def _squared_distance(self, state: State) -> Tensor:
         goal = state["landmarks"].gather(1, state["goal"][:, :, None].expand(-1, 1, 2))
         return (goal - state["position"]).square().sum((1, 2))

@@ -30,8 +30,10 @@ class Policy(TensorDictModule):
 
     def __init__(self, rng: Random, contract: Contract, model: MLP, style: Style) -> None:
         actors = [Actor(rng.fork("actor", group.name), group, model, style) for group in contract.groups]
-        memories = [actor.encoder.memory_key for actor in actors if model.cell]
-        extras = memories + [("next", *key) for key in memories]
+        # TorchRL carries an entry under "next" to the next step only if the env's specs list it, but it keeps
+        # any entry at the root. So the memory travels there, and works in an env that knows nothing of it.
+        memories = [(group.name, "memory_after") for group in contract.groups if model.cell]
+        extras: list[Key] = [actor.encoder.memory_key for actor in actors if model.cell] + memories
         extras += [(group.name, "action_log_prob") for group in contract.groups if style == "stochastic"]
         super().__init__(
             nn.ModuleList(actors),
@@ -45,7 +47,8 @@ class Policy(TensorDictModule):
         self.model = model
         self.style = style
         self.stack = len(rng)
-        self.extras: list[Key] = extras
+        self.extras = extras
+        self.memories: list[Key] = list(memories)
         self.exploration = 0.0
         self.origin: Any = None
         # An actor with memory must see every step; the others can skip the turns that are not theirs.
@@ -72,7 +75,7 @@ class Policy(TensorDictModule):
                 memory = self._recall(actor, data)
                 features, after = actor.encoder.step(data | memory)
                 if after is not None:
-                    out |= memory | {("next", *actor.encoder.memory_key): after}
+                    out |= memory | {(name, "memory_after"): after}
                 joint = actor.distribution(features, data)
                 if explore:
                     noise = stream.uniform(*active.shape[1:], actor.noise_size).to(active.device)
@@ -91,8 +94,8 @@ class Policy(TensorDictModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         lead = (self.stack, tensordict.numel() // self.stack)
         data = self.contract.read_inputs(tensordict, lead)
-        for key in self.extras:
-            if key[1:] == ("memory",) and (memory := tensordict.get(key, None)) is not None:
+        for key in self.memories:
+            if (memory := tensordict.get(key, None)) is not None:
                 data[key] = memory.reshape(*lead, *memory.shape[-2:])
         out = self.act(data, explore=interaction_type() == InteractionType.RANDOM)
         for _, action in self.contract.actions():
@@ -114,4 +117,4 @@ class Policy(TensorDictModule):
             )
         fresh = data["is_init",].unsqueeze(-1)
         blank = fresh.new_zeros((*fresh.shape[:2], actor.group.n_agents, memory.state_size), dtype=torch.float32)
-        return {key: torch.where(fresh, blank, data.get(key, blank))}
+        return {key: torch.where(fresh, blank, data.get((actor.group.name, "memory_after"), blank))}

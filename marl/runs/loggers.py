@@ -77,7 +77,7 @@ class _WandbMirror(Mirror):
             entity=logger.entity,
             id=run_id,
             name="/".join(folder.dir.resolve().parts[-2:]),
-            dir=folder.dir,
+            dir=folder.dir.absolute(),  # wandb's service process keeps the working directory that it began in.
             config=folder.config,
             mode=mode,
             resume="allow" if mode == "online" else None,

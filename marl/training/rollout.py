@@ -57,7 +57,7 @@ class GameRollout:
             inputs = {key: x.unflatten(0, lead) for key, x in seen.items() if key[0] != "state"}
             turn = policy.turns[t % len(turns)] if policy.turns else None
             acted = policy.act(inputs | self._memory, explore=True, turn=turn)
-            self._memory = {key[1:]: x for key, x in acted.items() if key[0] == "next"}
+            self._memory = {key: acted[key] for key in policy.memories}
             row = seen | {key: x.flatten(0, 1) for key, x in acted.items()}
             outcome = env.advance(env.guard.admit(row))
             seen = env.look()
@@ -92,7 +92,7 @@ class GameRollout:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
         self.env.restore(state["env"])
-        self._memory = {(name, "memory"): x.to(self.env.device) for name, x in state["memory"].items()}
+        self._memory = {(name, "memory_after"): x.to(self.env.device) for name, x in state["memory"].items()}
         return True
 
 

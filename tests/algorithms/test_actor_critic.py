@@ -61,7 +61,7 @@ def test_a_discrete_actor_gets_a_gradient_from_exactly_one_hot_actions():
     critic.body.last.weight.data[0, -3:, 0] = torch.tensor([0.0, 1, 0])
     seen = []
     critic.body.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][..., -3:]))
-    optimiser = torch.optim.Adam(actor.parameters(), 0.05)
+    optimiser = torch.optim.SGD([actor.body.last.bias], 1.0)
     for _ in range(10):
         optimiser.zero_grad()
         run.learner.loss(batch)["loss_policy"].sum().backward()
@@ -98,7 +98,7 @@ def test_the_action_of_an_agent_whose_turn_it_is_not_changes_no_loss():
     batch = minibatch(run)
     before = run.learner.loss(batch)
     batch["speaker", "action"][:, :, 1] = 5
-    batch["listener", "action"][:, :, 0] = 2
+    batch["listener", "action"][:, :, 0] = 1
     assert (run.learner.loss(batch) == before).all()
 
 

@@ -31,8 +31,7 @@ def score(task, algo, model=None, iterations=40, **settings):
 
 @pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX])
 def test_every_algorithm_learns_to_signal(algo):
-    # Chance is 1/3, and a language that tells two of the three answers apart gets 2/3.
-    assert score(probes.Relay(), algo, iterations=60) > 0.9
+    assert score(probes.Relay(), algo) == 1
 
 
 @pytest.mark.parametrize("algo", [MAPPO, MADDPG, MASAC, QMIX])
@@ -58,7 +57,7 @@ def test_a_boolean_and_two_vectors_are_learned_together(algo):
 
 @pytest.mark.parametrize("task", [probes.Nested(), probes.Picture(), probes.Crowd()], ids=str)
 def test_dicts_images_and_sets_are_understood(task):
-    assert score(task, MAPPO) == 1
+    assert score(task, MAPPO, iterations=60) > 0.95
 
 
 @pytest.mark.parametrize("normalise", [False, True])

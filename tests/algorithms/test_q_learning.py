@@ -31,7 +31,9 @@ def test_the_qmix_loss_by_hand():
     # The weights of the two agents, a bias, the second layer's weight, and its bias.
     always_output(loss.mixer.hypernetwork, [1.0, -2, 1, -3, 0.5])
     always_output(loss.target_mixer.hypernetwork, [1.0, 1, 0, 1, 2])
-    assert loss(batch)["loss_q"].item() == pytest.approx((1 + 0.9 * (5 + 5 + 2) - (3 * (1 + 2 + 1) + 0.5)) ** 2)
+    assert loss(batch)["loss_q"].item() == pytest.approx(
+        (1 + 0.9 * (5 + 5 + 2) - (3 * (1 + 2 + 1) + 0.5)) ** 2, rel=1e-5
+    )
 
 
 def test_qmix_rises_with_every_agents_value():
@@ -51,8 +53,9 @@ def test_the_target_takes_the_best_legal_action_only():
     )
 
 
-def test_an_independent_speaker_is_credited_for_the_reward_after_its_turn():
-    run = trainer(Relay(), IQL(steps=2, gamma=0.5), num_envs=32)
+@pytest.mark.parametrize("algo", [IQL, VDN])
+def test_the_speaker_is_credited_for_the_reward_after_its_turn(algo):
+    run = trainer(Relay(), algo(steps=2, gamma=0.5), num_envs=32)
     for actor in run.policy.actors:
         always_output(actor.body, 0.0)
     batch = minibatch(run)

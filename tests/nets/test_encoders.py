@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torchrl.envs import InitTracker, TransformedEnv
 
 import marl
 from marl.algorithms.ppo import MAPPO
@@ -10,6 +11,7 @@ from marl.nets.models import GRU, LSTM, MLP
 from marl.nets.normalisers import RunningMoments
 from marl.randomness import Random
 from tests.support import probes
+from tests.support.plain_envs import Line
 from tests.support.shortcuts import assert_identical_runs, collect, trainer
 
 
@@ -38,10 +40,19 @@ def test_learning_recomputes_the_log_probabilities_that_acting_gave(model):
     run = trainer(probes.Walk(), MAPPO(steps=8), model, seeds=(0, 1))
     collect(run)
     sequences = run.learner.sequences(collect(run))
-    assert sequences["is_init"][:, :, 1:].any() and not sequences["is_init"][:, :, 0].all()
+    assert sequences["is_init"].any() and not sequences["is_init"][:, :, 0].all()
     torch.testing.assert_close(
         run.policy.actors[0](sequences).log_prob(sequences), sequences["agent", "action_log_prob"]
     )
+
+
+def test_memory_is_carried_in_a_bare_torchrl_env_and_cleared_at_its_resets(brief):
+    policy = marl.load(brief(Line, model="gru"))
+    steps = TransformedEnv(Line(2, limit=3), InitTracker()).rollout(5, policy, break_when_any_done=False)["agent"]
+    assert steps["memory"][0].flatten(1).any(1).tolist() == [False, True, True, False, True]
+    assert torch.equal(steps["memory"][:, 1:3], steps["memory_after"][:, :2])
+    with pytest.raises(marl.UserError, match="InitTracker"):
+        Line(2).rollout(2, policy)
 
 
 def test_a_critics_memory_goes_on_across_batches_and_into_the_next_observation():

@@ -164,16 +164,16 @@ class Roles(Game):
 
 
 class Relay(Game):
-    """The speaker sees one of three answers and speaks; then the listener must name it."""
+    """The speaker sees one of two answers and speaks; then the listener must name it."""
 
     turns = ("speaker", "listener")
     messages = ("speaker.action",)
 
     def specs(self):
-        return {"speaker": Agents(Categorical(3), Categorical(8)), "listener": Agents(Categorical(8), Categorical(3))}
+        return {"speaker": Agents(Categorical(2), Categorical(8)), "listener": Agents(Categorical(8), Categorical(2))}
 
     def reset(self, rng):
-        answer = rng.integers(3, 1)
+        answer = rng.integers(2, 1)
         return {"answer": answer, "heard": torch.zeros_like(answer), "spoken": answer < 0}
 
     def step(self, state, actions, rng):
