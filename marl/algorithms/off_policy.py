@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -16,8 +16,6 @@ from marl.nets.encoder import Encoder
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.settings import Count, Natural
-
-Network = TypeVar("Network", bound=nn.Module)
 
 
 class OffPolicy(Algorithm):
@@ -73,7 +71,7 @@ class Replay:
         self.written = state["written"]
 
 
-def target_of(network: Network) -> Network:
+def target_of(network: nn.Module) -> Any:
     return copy.deepcopy(network).requires_grad_(False)
 
 

@@ -127,6 +127,6 @@ class Probe:
                 stuck = (~legal.any(-1).all(-1) & seen[group.name, "active"] & ~done).nonzero()
                 if len(stuck):
                     raise UserError(
-                        f"{dotted(action.mask.env_key)} leaves agent {stuck[0, 1]} of env {stuck[0, 0]} no legal action "
-                        f"{when}. Keep one legal, such as a pass, or mark the agent as not active, or end the episode."
+                        f"{dotted(action.mask.env_key)} leaves agent {stuck[0, 1]} of env {stuck[0, 0]} no legal "
+                        f"action {when}. Keep one legal, such as a pass; or mark the agent inactive, or end the game."
                     )
