@@ -10,12 +10,13 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from marl.envs.contract import RESERVED, Contract
+from marl.envs.contract import RESERVED
 from marl.envs.game import Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
 from marl.envs.layout import flag, set_specs, to_tensordict
 from marl.envs.random_play import act_at_random
 from marl.envs.spaces import Data, Key, dotted, dtype_name, nest
+from marl.envs.spec_reader import read_contract
 from marl.errors import UserError
 from marl.randomness import Random
 
@@ -53,7 +54,7 @@ class GameEnv(EnvBase):
         self._always = {name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()}
         self.seed_stack(Random.from_seeds([0], self.device))
         self._make_specs()
-        self.contract = Contract.of(self)
+        self.contract = read_contract(self)
         self.guard = Guard(self.contract, guard)
 
     def seed_stack(self, rng: Random) -> None:

@@ -26,9 +26,11 @@ class Probe:
         self.steps = 0
 
     def start(self, seed: int, globals_seed: int = 0, same_actions: bool = False, changed_env: int = -1) -> Data:
-        """Args:
-        same_actions: whether all envs get the same actions, as far as masks allow.
-        changed_env: an env that gets other actions than it otherwise would.
+        """Seed and reset the env.
+
+        Args:
+            same_actions: whether all envs get the same actions, as far as masks allow.
+            changed_env: an env that gets other actions than it otherwise would.
         """
         streams = [0 if same_actions else i + ENVS * (i == changed_env) for i in range(ENVS)]
         self._actions = Random.from_seeds(streams, self.device)

@@ -9,11 +9,11 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, SerialEnv, TransformedEnv
 
-from marl.envs.contract import Contract
 from marl.envs.game import Game, Split
 from marl.envs.game_env import GameEnv
 from marl.envs.guard import Guard, GuardMode, GuardTransform
 from marl.envs.random_play import act_at_random
+from marl.envs.spec_reader import read_contract
 from marl.errors import UserError
 from marl.randomness import global_seed
 from marl.settings import Settings, parameters_of
@@ -101,7 +101,7 @@ def size_parameter(build: Callable[..., Any]) -> str | None:
 
 class GuardedEnv(TransformedEnv):
     def __init__(self, env: EnvBase, mode: GuardMode) -> None:
-        guard = Guard(Contract.of(env), mode)
+        guard = Guard(read_contract(env), mode)
         tracker = [] if "is_init" in env.full_observation_spec else [InitTracker()]
         super().__init__(env, Compose(*tracker, GuardTransform(guard)), auto_unwrap=False)
         self.contract, self.guard = guard.contract, guard

@@ -8,8 +8,10 @@ from marl.envs.contract import Contract
 
 
 class EpisodeScores:
-    """Attributes:
-    running: the return so far of each unfinished episode, `[stack, env]`.
+    """Keeps no history, so its memory is the same after any number of frames.
+
+    Attributes:
+        running: the return so far of each unfinished episode, `[stack, env]`.
     """
 
     def __init__(self, contract: Contract, stack: int, num_envs: int, device: torch.device) -> None:

@@ -31,8 +31,10 @@ class Moment:
 
 
 class Simulation:
-    """Attributes:
-    sizes, observed, actions: the specs, as `layout.set_specs` takes them but with flat keys.
+    """A subclass reports what its env did as a `Moment`; this class turns that into frames.
+
+    Attributes:
+        sizes, observed, actions: the specs, as `layout.set_specs` takes them but with flat keys.
     """
 
     waits = False

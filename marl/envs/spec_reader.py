@@ -1,0 +1,150 @@
+"""Reading the contract from an env's specs, and refusing specs that no network can serve."""
+
+import inspect
+import math
+from typing import Any
+
+from torchrl.data import Composite, MultiOneHot
+from torchrl.envs import EnvBase, TransformedEnv
+
+from marl.envs.contract import Action, Contract, Group
+from marl.envs.spaces import Key, Space, dotted
+from marl.errors import UserError
+
+UNGROUPED = "agent"
+"""The name of the one group of an env whose actions are not in groups."""
+MAX_CHOICES = 65_536
+"""The most values one component of a discrete action may have."""
+
+_BOOKKEEPING = {"info", "active", "mask", "left", "success", "is_init", "step_count", "episode_reward"}
+_NOT_OBSERVED = _BOOKKEEPING | {"state"}
+
+
+def read_contract(env: EnvBase) -> Contract:
+    observed, acted = env.full_observation_spec, env.full_action_spec
+    if "done" not in env.full_done_spec:
+        raise UserError("The env has no 'done' at the root of its done spec. Add one that ends the episode.")
+    names = [name for name, spec in acted.items() if isinstance(spec, Composite) and name in observed]
+    if names and len(names) < len(acted.keys()):
+        raise UserError(
+            f"The actions {sorted(set(acted.keys()) - set(names))} belong to no group, while {names} are "
+            "groups. Give every group a Composite of the same name in the action and observation specs."
+        )
+    groups = tuple(_read_group(env, root) for root in [(name,) for name in names] or [()])
+    leaves = dict(_leaves(observed))
+    state = tuple(Space.from_spec(leaves[key], key, key, len(env.batch_size)) for key in leaves if key[0] == "state")
+    used = {space.env_key for space in state} | {space.env_key for group in groups for space in group.inputs}
+    actions = {dotted(action.space.key): action.space.key for group in groups for action in group.actions}
+    messages = _declared(env, "messages", ())
+    if strangers := [name for name in messages if name not in actions]:
+        raise UserError(f"messages must be a tuple of actions, out of {list(actions)}, but has '{strangers[0]}'.")
+    return Contract(
+        groups,
+        state,
+        has_success="success" in observed,
+        turns=tuple(_declared(env, "turns", ())),
+        messages=tuple(actions[name] for name in messages),
+        waits=_declared(env, "waits", any(group.active_key for group in groups)),
+        unused=tuple(key for key in leaves if key not in used and not _BOOKKEEPING & set(key[:2])),
+    )
+
+
+def _declared(env: EnvBase, name: str, default: Any) -> Any:
+    """An attribute of the env. Plain `getattr` on a batched env would be passed on to its workers."""
+    inner = _declared(env.base_env, name, default) if isinstance(env, TransformedEnv) else default
+    return inspect.getattr_static(env, name, inner)
+
+
+def _leaves(spec: Composite) -> list[tuple[Key, Any]]:
+    """Sorted, so that a network's inputs do not depend on the order in which an env lists them."""
+    found: list[tuple[Key, Any]] = []
+    for name, child in sorted(spec.items(), key=lambda item: item[0]):
+        below = _leaves(child) if isinstance(child, Composite) else [((), child)]
+        found += [((name, *key), leaf) for key, leaf in below]
+    return found
+
+
+def _read_group(env: EnvBase, root: Key) -> Group:
+    name = root[0] if root else UNGROUPED
+    acted, observed = (spec[root] if root else spec for spec in (env.full_action_spec, env.full_observation_spec))
+    batch_dims = len(env.batch_size)
+    agent_shape = acted.shape[batch_dims:] if root else ()
+    n_agents = math.prod(agent_shape)
+
+    def spaces(leaves: list[tuple[Key, Any]], heading: str) -> dict[Key, Space]:
+        nested = () if all(key[0] == heading for key, _ in leaves) else (heading,)
+        for key, spec in leaves:
+            if spec.shape[batch_dims : batch_dims + len(agent_shape)] != agent_shape:
+                raise UserError(
+                    f"{dotted((*root, *key))} has shape {list(spec.shape)}, but its group acts with shape "
+                    f"{list(acted.shape)}. Start each of the group's specs with that shape."
+                )
+        return {
+            key: Space.from_spec(spec, (name, *nested, *key), (*root, *key), batch_dims, len(agent_shape))
+            for key, spec in leaves
+        }
+
+    seen = dict(_leaves(observed))
+    mask_names = {f"{key}_mask" for key in list(acted.keys())} | {"action_mask"}
+    observations = spaces(
+        [(key, spec) for key, spec in seen.items() if key[0] not in _NOT_OBSERVED | mask_names], "observation"
+    )
+    if not observations:
+        raise UserError(f"The group '{name}' observes nothing. Add {(*root, 'observation')} to the specs.")
+    masks = spaces([(key, spec) for key, spec in seen.items() if key[0] in mask_names], "action_mask")
+    actions = [
+        _checked(Action(space, masks.pop((f"{key[0]}_mask", *key[1:]), None)), acted[key])
+        for key, space in spaces(_leaves(acted), "action").items()
+    ]
+    if masks:
+        raise UserError(
+            f"{dotted((*root, *next(iter(masks))))} matches no action, so it would be ignored. The mask of "
+            "'action' is 'action_mask', and that of ('action', 'move') is ('action_mask', 'move')."
+        )
+
+    rewards = env.full_reward_spec
+    reward_key = next((key for key in ((*root, "reward"), ("reward",)) if key in rewards.keys(True, True)), None)
+    if reward_key is None or math.prod(rewards[reward_key].shape[batch_dims:]) not in (1, n_agents):
+        raise UserError(
+            f"The group '{name}' needs a reward at {(*root, 'reward')} or at the root, with one value per env "
+            f"or one for each of its {n_agents} agents. The reward spec has {env.reward_keys}."
+        )
+    # TorchRL resets an env when any entry of its done spec is true, so an agent's exit can be `left` instead.
+    exits = [(*root, "left")] * (("left",) in seen)
+    exits += [key for key in env.full_done_spec.keys(True) if root and key == (*root, "terminated")]
+    active_key = next(((*root, key) for key in ("active", "mask") if (key,) in seen), None)
+    if active_key and math.prod(seen[active_key[-1:]].shape[batch_dims:]) != n_agents:
+        raise UserError(
+            f"{dotted(active_key)} says which agents act, so it needs one value for each of the {n_agents}. If it "
+            "marks legal actions, call it 'action_mask'; if it is an observation, give it another name."
+        )
+    return Group(
+        name,
+        n_agents,
+        tuple(observations.values()),
+        tuple(actions),
+        reward_key,
+        active_key=active_key,
+        terminated_key=next(iter(exits), None),
+    )
+
+
+def _checked(action: Action, spec: Any) -> Action:
+    space = action.space
+    name = dotted(space.env_key)
+    if isinstance(spec, MultiOneHot):
+        raise UserError(f"{name} is a MultiOneHot. Use MultiCategorical, or one OneHot per choice.")
+    if space.kind != "one_hot" and not space.bounded:
+        raise UserError(f"{name} has no finite bounds. Use Bounded(low, high), or Categorical(n).")
+    if space.kind == "integer" and space.dtype.is_floating_point:
+        raise UserError(
+            f"{name} is a discrete Bounded with dtype {space.dtype_name}, so it samples and accepts fractions "
+            f"such as {space.high[0] - 0.02:g}. Pass dtype=torch.int64, or use Categorical({space.n}): Bounded "
+            f"includes its high, so this spec has {space.n} values."
+        )
+    if space.discrete and space.n > MAX_CHOICES:
+        raise UserError(f"{name} has {space.n:,} values; the limit is {MAX_CHOICES:,}. Split it into components.")
+    if action.mask and (not space.discrete or math.prod(action.mask.shape) != space.components * space.n):
+        needed = f"shape {[*space.choice_shape, space.n]} for each agent" if space.discrete else "a discrete action"
+        raise UserError(f"{dotted(action.mask.env_key)} has shape {list(action.mask.shape)}, but needs {needed}.")
+    return action

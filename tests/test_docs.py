@@ -1,0 +1,46 @@
+"""Runs the manual. A block headed by a file name is saved as that file; Python and `marl` lines are executed."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import marl
+
+ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("writing-an-env", "other-envs", "algorithms", "models"))]
+PAGES += ["docs/discrete-actions.md", "docs/configuration.md", "docs/runs.md"]
+SMALL = {"frames": 1, "num_envs": 8, "eval.episodes": 8}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_examples_run(page, cli, monkeypatch):
+    train = marl.train
+    monkeypatch.setattr(marl, "train", lambda *args, **config: train(*args, **config | SMALL), raising=False)
+    monkeypatch.syspath_prepend(Path.cwd())
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    names, executed = {}, 0
+    for language, code in blocks:
+        if file := re.match(r"# (\S+\.(?:py|yaml))\n", code):
+            Path(file[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            exec(code, names)
+            executed += 1
+        for line in re.findall(r"^marl (.*)", code, re.MULTILINE) if language == "sh" else ():
+            words = shlex.split(line, comments=True)
+            if words[0] == "train":
+                words += [f"{key}={value}" for key, value in SMALL.items()]
+            status, out, err = cli(
+                [re.sub(r"^frames=.*", "frames=1000", w) if words[0] == "resume" else w for w in words]
+            )
+            assert status == 0, (line, out, err)
+            executed += 1
+    assert executed
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)

@@ -1,0 +1,24 @@
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import marl
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_wheel_trains_from_an_empty_folder(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall("site")
+    Path("empty").mkdir()
+    script = (
+        "from marl.cli import main; from marl.config.choices import CONF; print(CONF); "
+        "assert main(['new', 'mine']) == main('train frames=16 num_envs=8 run_dir=run'.split()) == 0"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    done = subprocess.run([sys.executable, "-c", script], cwd="empty", env=environment, check=True, capture_output=True)
+    assert done.stdout.decode().startswith(str(tmp_path / "site/marl/conf"))
+    assert marl.Run("empty/run").summary["status"] == "finished"
