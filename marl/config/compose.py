@@ -19,8 +19,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from marl.config.choices import CONF, GROUPS, resolve_choice
-from marl.config.targets import add_import_path
+from marl.config.targets import add_import_path, locate
 from marl.errors import UserError
+from marl.games.referential import Referential
 from marl.notices import tell
 
 
@@ -44,6 +45,8 @@ def launch(overrides: Sequence[str], multirun: bool, job: Callable[[dict[str, An
         elif plain.get("run_dir") and Path.cwd() != start:
             plain["run_dir"] = str(start / str(plain["run_dir"]))
         try:
+            if Path.cwd() != start:
+                _anchor_data(plain.get("task"), start)
             return job(plain)
         except UserError as error:
             if runtime.mode == RunMode.MULTIRUN:
@@ -53,11 +56,19 @@ def launch(overrides: Sequence[str], multirun: bool, job: Callable[[dict[str, An
 
     with _own_hydra():
         # Hydra reads sys.argv, and without HYDRA_FULL_ERROR prints a traceback where we want the exception.
-        arguments = ["marl", *["--multirun"] * multirun, *_prepared(overrides)]
+        arguments = ["marl", *["--multirun"] * multirun, *_prepared(overrides, multirun)]
         with mock.patch.object(sys, "argv", arguments), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
             hydra.main(str(CONF), "config", version_base="1.3")(run)()
     if refusals:
         raise refusals[0]
+
+
+def _anchor_data(task: Any, start: Path) -> None:
+    """With hydra.job.chdir, a relative path still means what it did where the user typed it."""
+    if isinstance(task, dict) and isinstance(task.get("path"), str) and isinstance(task.get("_target_"), str):
+        target = locate(task["_target_"])
+        if isinstance(target, type) and issubclass(target, Referential):
+            task["path"] = str(start / Path(task["path"]).expanduser())
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:
@@ -80,7 +91,7 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = outer
 
 
-def _prepared(overrides: Sequence[str]) -> list[str]:
+def _prepared(overrides: Sequence[str], multirun: bool = False) -> list[str]:
     """Defaults live in the typed settings, not in YAML, so every key is set with `++` and checked by them."""
     add_import_path(Path.cwd())
     own_conf = Path("conf").absolute()
@@ -95,9 +106,10 @@ def _prepared(overrides: Sequence[str]) -> list[str]:
             raise UserError(f"Overrides look like key=value, got '{override}'.")
         elif key in GROUPS or (group in GROUPS and group not in chosen):
             prepared.append(f"{group}={','.join(resolve_choice(group, name) for name in value.split(','))}")
-        elif key == "run_dir" and value != "null" and not re.search(r"^['\"]|\$\{", value):
+        elif key in ("run_dir", "task.path") and value != "null" and not re.search(r"^['\"]|\$\{", value):
             # A path is text, whatever Hydra's grammar would make of its commas, brackets or digits.
-            prepared.append("++run_dir='{}'".format(value.replace("'", "\\'")))
+            paths = value.split(",") if multirun and key == "task.path" else [value]
+            prepared.append(f"++{key}=" + ",".join("'{}'".format(path.replace("'", "\\'")) for path in paths))
         else:
             prepared.append(f"++{key}={value}")
     return prepared

@@ -19,5 +19,6 @@ def digit_images(split: str, device: torch.device) -> FeatureTable:
     mean = train.mean(0)
     features = (images[rows] - mean) / (train - mean).std()
     ids = [f"digit {labels[row]} (image {row})" for row in rows.tolist()]
-    digits = torch.as_tensor(labels)[rows, None].to(device)
-    return FeatureTable(features.to(device), digits, {"digit": [str(digit) for digit in range(10)]}, ids)
+    digits = torch.as_tensor(labels)[rows]
+    names = {"digit": [str(digit) for digit in range(10)]}
+    return FeatureTable(features.to(device), digits[:, None].to(device), names, ids, digits)

@@ -12,6 +12,8 @@ class Meanings(Protocol):
     n_features: int
     names: Mapping[str, Sequence[str]]
     """Each attribute's name, with the names of its values."""
+    labels: Tensor | None
+    """`[count]` on the CPU: each one's class, if there are classes."""
 
     def features(self, index: Tensor) -> Tensor:
         """`[...]` to `[..., n_features]`."""
@@ -30,6 +32,7 @@ class AttributeGrid:
         self.n_features = n_attributes * n_values
         values = [str(value) for value in range(n_values)]
         self.names: Mapping[str, Sequence[str]] = {f"attribute_{i}": values for i in range(n_attributes)}
+        self.labels: Tensor | None = None
         self._n_values = n_values
         self._place = n_values ** torch.arange(n_attributes - 1, -1, -1, device=device)
         self._one_hot = torch.eye(n_values, device=device)
@@ -48,10 +51,15 @@ class FeatureTable:
     """One meaning per row of `rows`."""
 
     def __init__(
-        self, rows: Tensor, attributes: Tensor, names: Mapping[str, Sequence[str]], ids: Sequence[str]
+        self,
+        rows: Tensor,
+        attributes: Tensor,
+        names: Mapping[str, Sequence[str]],
+        ids: Sequence[str],
+        labels: Tensor | None = None,
     ) -> None:
         self.count, self.n_features = rows.shape
-        self.names = names
+        self.names, self.labels = names, labels
         self._rows, self._attributes, self._ids = rows, attributes, ids
 
     def features(self, index: Tensor) -> Tensor:
@@ -62,3 +70,21 @@ class FeatureTable:
 
     def name(self, index: int) -> str:
         return self._ids[index]
+
+
+class Subset:
+    """Some of the meanings of `whole`, numbered afresh. It copies no features."""
+
+    def __init__(self, whole: Meanings, rows: Tensor, device: torch.device) -> None:
+        self.count, self.n_features, self.names = len(rows), whole.n_features, whole.names
+        self.labels = None if whole.labels is None else whole.labels[rows]
+        self._whole, self._rows = whole, rows.to(device)
+
+    def features(self, index: Tensor) -> Tensor:
+        return self._whole.features(self._rows[index])
+
+    def attributes(self, index: Tensor) -> Tensor:
+        return self._whole.attributes(self._rows[index])
+
+    def name(self, index: int) -> str:
+        return self._whole.name(int(self._rows[index]))

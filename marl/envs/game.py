@@ -67,6 +67,18 @@ class Game(Settings):
     def prepare(self, device: torch.device, split: Split) -> None:
         """Load data and put constant tensors on `device`. Called once, on each env's own copy of the game."""
 
+    def data_account(self) -> str | None:
+        """What the game understood of its data, in words. Printed once when a run starts."""
+        return None
+
+    def data_record(self) -> Mapping[str, Any] | None:
+        """JSON data that identifies the game's data and splits, which a run saves as `data.json`.
+
+        Evaluating and resuming refuse a game whose record has changed. Neither this nor `data_account` may
+        rely on `prepare`.
+        """
+        return None
+
     def specs(self) -> Mapping[str, Agents]:
         """The groups by name."""
         raise NotImplementedError

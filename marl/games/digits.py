@@ -11,7 +11,7 @@ from marl.games.referential import Discrimination
 class Digits(Discrimination):
     """Describe an image of a handwritten digit. Train, validation and test images are kept apart.
 
-    Candidates are different images and may show the same digit, so naming the digit is not enough.
+    By default, candidates are different images and may show the same digit, so naming the digit is not enough.
     """
 
     def load(self, device: torch.device, split: Split) -> Meanings:

@@ -1,4 +1,4 @@
-"""A run's folder: `config.yaml`, `metrics.jsonl`, `checkpoints/` and `summary.json`."""
+"""A run's folder: `config.yaml`, `metrics.jsonl`, `checkpoints/`, `summary.json` and, for some games, `data.json`."""
 
 import contextlib
 import importlib.metadata
@@ -51,6 +51,14 @@ class Run:
         with self._reading("metrics.jsonl") as path:
             return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
+    @property
+    def data(self) -> dict[str, Any] | None:
+        """The fingerprint and splits of the game's data, if it has such a record."""
+        if not (self.dir / "data.json").exists():
+            return None
+        with self._reading("data.json") as path:
+            return dict(json.loads(path.read_text(encoding="utf-8")))
+
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
         path = self.dir / name
@@ -92,7 +100,7 @@ class RunFolder(Run):
             raise UserError(f"{os.fspath(folder)} holds {len(others) + 1} seeds. Name one, such as {first.dir}.")
         return first
 
-    def create(self, config: Mapping[str, Any]) -> None:
+    def create(self, config: Mapping[str, Any], data: Mapping[str, Any] | None = None) -> None:
         try:
             (self.dir / "checkpoints").mkdir(parents=True)
         except OSError as error:
@@ -100,6 +108,9 @@ class RunFolder(Run):
                 f"Cannot create the run folder {self.dir}: {error.strerror}. Set another run_dir."
             ) from None
         (self.dir / "metrics.jsonl").touch()
+        if data is not None:
+            with _replacing(self.dir / "data.json") as file:
+                file.write(json.dumps(dict(data)).encode() + b"\n")
         self.write_config(config)
 
     def write_config(self, config: Mapping[str, Any]) -> None:

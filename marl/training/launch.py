@@ -23,7 +23,7 @@ from marl.runs.folder import Run, RunFolder, package_versions, require_unused
 from marl.training.device import choose_device
 from marl.training.loop import Trainer
 from marl.training.records import Records
-from marl.training.trained import load_policy, play
+from marl.training.trained import load_policy, play, require_same_data
 
 RESUME_KEYS = ("frames", "device", "progress", "task")
 """What may be given again on resuming. `task` is for one that the config cannot import."""
@@ -35,13 +35,13 @@ def start(config: RunConfig) -> list[Run]:
     require_unused(root)
     folders = {seed: RunFolder(root / f"seed_{seed}" if config.seeds else root) for seed in seeds}
     device, reason = _prepare(config)
-    stored = config.to_dict()
+    stored, data = config.to_dict(), _read_data(config)
     for stack in _stacks(config, seeds):
         with contextlib.closing(Trainer(config, stack, device)) as trainer:
             # All at once and only now that the config has proved usable, so that resuming finds every seed.
             if stack[0] == seeds[0]:
                 for seed, folder in folders.items():
-                    folder.create(stored | {"seed": seed, "seeds": None, "run_dir": str(folder.dir)})
+                    folder.create(stored | {"seed": seed, "seeds": None, "run_dir": str(folder.dir)}, data)
                     folder.update_summary(status="waiting", seed=seed, frames=0, frames_per_second=None, eval=None)
                 if unnamed := [name for name in targets_in(stored) if name.startswith(IN_MEMORY)]:
                     tell(
@@ -72,6 +72,7 @@ def resume(run: str | os.PathLike[str], changes: Mapping[str, Any]) -> list[Run]
         if summary["status"] == "finished" and frames >= config.frames:
             tell(f"{folder.dir} is finished, at {frames:,} frames. To train on, add frames=N with a larger total.")
         else:
+            require_same_data(config.task, folder.data)
             waiting[repr((frames, stored | {"seed": 0, "run_dir": None}))].append((folder, config, checkpoint))
     for members in waiting.values():
         config = members[0][1]
@@ -156,6 +157,14 @@ def _prepare(config: RunConfig) -> tuple[torch.device, str]:
     device, reason = choose_device(config.device, None if isinstance(config.task, Game) else config.task.cpu_only())
     tell(f"Device: {device} ({reason})")
     return device, reason
+
+
+def _read_data(config: RunConfig) -> Mapping[str, Any] | None:
+    if not isinstance(config.task, Game):
+        return None
+    if account := config.task.data_account():
+        tell(account)
+    return config.task.data_record()
 
 
 def _stacks(config: RunConfig, seeds: Sequence[Any]) -> list[Sequence[Any]]:

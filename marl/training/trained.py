@@ -1,11 +1,13 @@
 """Loading and evaluating trained policies. A run's own final evaluation takes this very path."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from marl.config.schema import Episodes, Seed, build_section
 from marl.envs.contract import Contract
+from marl.envs.game import Game
 from marl.envs.tasks import Task
 from marl.errors import UserError
 from marl.language.interventions import Intervention
@@ -30,8 +32,27 @@ def load_policy(run: str | os.PathLike[str], checkpoint: str, device: str) -> Po
             f"The weights in {folder.dir} do not fit the model in its config.yaml. Undo changes to that file or to "
             f"your encoder. {str(error).splitlines()[-1].strip()}"
         ) from None
-    policy.origin = config
+    policy.origin, policy.data_record = config, folder.data
     return policy.eval()
+
+
+def trained_task(policy: Policy) -> Task:
+    """The task of a loaded policy's run, if its data are still the same."""
+    task: Task = build_section(policy.origin, "task")
+    require_same_data(task, policy.data_record)
+    return task
+
+
+def require_same_data(task: Task, saved: Mapping[str, Any] | None) -> None:
+    """On other rows or splits, a test score could come from rows that were trained on."""
+    record = task.data_record() if isinstance(task, Game) else None
+    if record is not None and saved is None:
+        raise UserError("The run has no data.json, so its data and splits cannot be checked. Put that file back.")
+    if saved is not None and json.loads(json.dumps(dict(record or {}))) != saved:
+        raise UserError(
+            f"The data in {getattr(task, 'path', None) or 'this task'} have changed since the run began: they or "
+            "their splits differ from the run's data.json. Restore the data and the run's config.yaml, or train anew."
+        )
 
 
 def play(
@@ -48,9 +69,7 @@ def play(
     episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
     seed = checked("seed", config["seed"] if seed is None else seed, Seed)
     rng = Random.from_seeds([seed], next(policy.parameters()).device)
-    evaluator = Evaluator(
-        task or build_section(config, "task"), "test", episodes, rng, config["num_envs"], config["guard"]
-    )
+    evaluator = Evaluator(task or trained_task(policy), "test", episodes, rng, config["num_envs"], config["guard"])
     try:
         (scores,) = evaluator(policy, checked("intervene", intervene, Intervention | None))
     finally:

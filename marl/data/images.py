@@ -1,0 +1,78 @@
+"""A folder of images, with subfolders as labels. Each image is resized and flattened."""
+
+import hashlib
+import io
+from pathlib import Path
+
+import numpy as np
+
+from marl.data.dataset import Attribute, Dataset, listed, require_size
+from marl.errors import UserError, import_extra
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+
+
+def visible_files(folder: Path) -> list[str]:
+    """Paths within `folder`, in the same order on every system. Classes may be links to other folders."""
+    entries = (path for top in folder.iterdir() for path in (top.rglob("*") if top.is_dir() else [top]))
+    paths = (path.relative_to(folder) for path in entries if not path.is_dir())
+    return sorted(path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts))
+
+
+def read_images(folder: Path, size: int) -> Dataset:
+    files = visible_files(folder)
+    names = [name for name in files if name.lower().endswith(SUFFIXES)]
+    if not names:
+        raise UserError(f"{folder} holds no images ({', '.join(SUFFIXES)}). For a table or array, name the file.")
+    require_size(folder, len(names), 3 * size**2, "Lower task.image_size, or use fewer images.")
+    label = _labels(folder, names)
+    features = np.empty((len(names), 3 * size**2), dtype=np.float32)
+    # Of the files, because decoders may round differently from one machine to the next.
+    digest = hashlib.sha256(repr(names).encode())
+    for row, name in enumerate(names):
+        content = (folder / name).read_bytes()
+        digest.update(content)
+        features[row] = _pixels(folder / name, content, size)
+    notes = [f"images resized to {size} x {size} RGB, flattened and standardised"]
+    if label:
+        notes.append(f"labels from subfolders: {len(label[1].values):,} classes ({listed(label[1].values)})")
+    if others := [name for name in files if not name.lower().endswith(SUFFIXES)]:
+        notes.append(f"files skipped as not images: {len(others):,} ({listed(others)})")
+    return Dataset(
+        features=features,
+        continuous=np.ones(features.shape[1], dtype=bool),
+        one_scale=True,
+        attributes=dict([label] if label else []),
+        label=label,
+        ids=names,
+        fingerprint=digest.hexdigest(),
+        notes=notes,
+    )
+
+
+def _labels(folder: Path, names: list[str]) -> tuple[str, Attribute] | None:
+    loose = [name for name in names if "/" not in name]
+    if len(loose) == len(names):
+        return None
+    if loose:
+        raise UserError(
+            f"{folder} has images both in subfolders, which are labels, and outside them ({listed(loose)}). Move "
+            "each image into the subfolder of its class."
+        )
+    values, codes = np.unique([name.partition("/")[0] for name in names], return_inverse=True)
+    return "label", Attribute(values.tolist(), codes)
+
+
+def _pixels(path: Path, content: bytes, size: int) -> np.ndarray:
+    pillow, operations = import_extra("PIL.Image", "images"), import_extra("PIL.ImageOps", "images")
+    try:
+        image = operations.exif_transpose(pillow.open(io.BytesIO(content)))
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        raise UserError(f"{path} cannot be read as an image ({type(error).__name__}). Replace or remove it.") from None
+    # Pillow's conversion to RGB would clip every value above 255.
+    if image.mode.startswith("I;16"):
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise UserError(f"{path} has 32-bit pixels, of unknown range. Save it with 8 bits, or the set as a .npy file.")
+    small = image.convert("RGBA").resize((size, size), pillow.Resampling.BILINEAR)
+    return np.asarray(pillow.alpha_composite(pillow.new("RGBA", small.size, "white"), small))[..., :3].reshape(-1)
