@@ -33,7 +33,7 @@ class Sheet:
 
 
 def tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).replace("\u200b", "").replace("\ufeff", "").split())
+    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u200b", "").replace("\ufeff", "").split())
 
 
 def read_sheet(path: Path) -> Sheet:

@@ -104,8 +104,8 @@ def _roles(sheet: Sheet, options: Columns) -> dict[str, str]:
 
 def _guess(sheet: Sheet, name: str, options: Columns, has_id: bool) -> str:
     cells = sheet.columns[name]
-    if not any(cells):
-        return "left out, as it is empty"
+    if len({_value(cell) for cell in set(cells)}) == 1:
+        return "left out, as it is the same in every row"
     spellings = Counter(cell.replace("\u2212", "-") for cell in cells)
     n_numbers = sum(n for cell, n in spellings.items() if _NUMBER.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell))
     numeric = 2 * n_numbers > len(cells)
@@ -145,7 +145,7 @@ def _numbers(sheet: Sheet, name: str) -> np.ndarray:
 
 
 def _category(sheet: Sheet, name: str) -> tuple[Attribute, str]:
-    """Spellings of one value, such as Red and red or 4 and 4.0, go by the most common of them."""
+    """Spellings of one value, such as 'Red' and 'red.' or 4 and 4.0, go by the most common of them."""
     cells = sheet.columns[name]
     _require_filled(sheet, name)
     keys = {cell: _value(cell) for cell, _ in Counter(cells).most_common()}
@@ -159,7 +159,7 @@ def _category(sheet: Sheet, name: str) -> tuple[Attribute, str]:
 def _value(cell: str) -> tuple[float, str]:
     text = re.sub(r",0{1,2}$", "", cell.replace("\u2212", "-"))
     # A longer number is a code, which a float could confuse with another.
-    return (float(text), "") if len(text) < 16 and _NUMBER.fullmatch(text) else (math.inf, cell.casefold())
+    return (float(text), "") if len(text) < 16 and _NUMBER.fullmatch(text) else (math.inf, cell.casefold().rstrip(". "))
 
 
 def _require_filled(sheet: Sheet, name: str) -> None:

@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import pytest
+
+from marl.data import sheet
+from marl.data.tables import Columns, read_table
+from marl.errors import UserError
+
+CLEAN = "name,colour,legs,mass\nant,red,6,0.5\ncat,grey,4,4.25\nfox,red,4,7\nhen,red,2,-2.5\n"
+
+
+def read(text, **options):
+    Path("t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_table(Path("t.csv"), Columns(**options))
+
+
+def test_categories_are_one_hot_and_measures_keep_their_differences():
+    data = read(CLEAN, id="name")
+    assert data.ids == ["ant", "cat", "fox", "hen"]
+    assert {name: a.values for name, a in data.attributes.items()} == {
+        "colour": ["grey", "red"],
+        "legs": ["2", "4", "6"],
+    }
+    assert data.features[:2, :5].tolist() == [[0, 1, 0, 0, 1], [1, 0, 0, 1, 0]]
+    assert (data.features[:, 5] - data.features[0, 5]).tolist() == [0, 3.75, 6.5, -3]
+    assert data.continuous.tolist() == [False] * 5 + [True]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "My animals,,,\n\n" + CLEAN.replace("\ncat", "\n,,,\n\ncat"),
+        CLEAN.replace(",", " , ").replace("\n", ",\n"),
+        CLEAN.replace("fox,red,4", "fox,RED.,4.0"),
+        CLEAN.replace("-", "\u2212").replace("fox", "name,colour,legs,mass\nfox"),
+    ],
+    ids=["tabs", "semicolons", "windows", "title", "spaces", "spelling", "pasted"],
+)
+def test_a_file_saved_another_way_reads_as_the_clean_one(text):
+    assert read(text, id="NAME").fingerprint == read(CLEAN, id="name").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("grey", ""), "line 3, column 'colour' is empty"),
+        (CLEAN.replace("4.25", "n/a"), "line 3, column 'mass': expected a plain number .* 'n/a'"),
+        (CLEAN.replace("grey", "grey,white"), "line 3 has 5 cells"),
+        (CLEAN.replace("grey", '"grey'), "line 3: .*Close the quote"),
+        (CLEAN.partition("\n")[2], "line 1 looks like data"),
+        (CLEAN.replace("legs", "Colour"), "two columns are called 'Colour'"),
+        ("kind;mass\na;1,250\nb;3\n", "line 2, column 'mass': the mark in '1,250' could be"),
+        ("a,b;c\nx,y;z\n", "commas or by semicolons"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("name,colour\n", "no rows of data"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_the_cause(text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
+
+
+def test_options_give_columns_their_roles():
+    data = read(CLEAN, id="name", label="colour", ignored=("mass",), continuous=("legs",))
+    assert data.features.flatten().tolist() == [2, 0, 0, -2]
+    assert data.label[1].codes.tolist() == [1, 0, 1, 1] and list(data.attributes) == ["colour"]
+    assert read(CLEAN, id="name", continuous=()).attributes["mass"].values == ["-2.5", "0.5", "4.25", "7"]
+
+
+def test_a_misspelt_or_doubly_used_column_is_refused():
+    with pytest.raises(UserError, match="Did you mean 'colour'"):
+        read(CLEAN, label="color")
+    with pytest.raises(UserError, match="both label and ignored"):
+        read(CLEAN, label="legs", ignored=("legs",))
+
+
+def test_columns_that_only_name_or_count_rows_are_not_features():
+    data = read(",name,colour,source\n" + "".join(f"{i},thing {i},{'ab'[i % 2]},web\n" for i in range(12)))
+    assert list(data.attributes) == ["colour"] and data.features.shape == (12, 2)
+
+
+def test_large_numbers_that_differ_slightly_stay_different():
+    assert read("kind,time\na,1700000000.5\nb,1700000001.5\n").features[:, -1].tolist() == [-0.5, 0.5]
+
+
+def test_a_table_over_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(sheet, "MAX_BYTES", 10)
+    with pytest.raises(UserError, match="limit for a table"):
+        read(CLEAN)
