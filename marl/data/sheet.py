@@ -13,6 +13,8 @@ from marl.errors import UserError
 
 MAX_BYTES = 50_000_000
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+# Full-width forms, and spaces of no width. NFKC would also turn ten cubed, with its superscript, into 103.
+_PLAIN = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x200B: None, 0xFEFF: None}
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
@@ -33,7 +35,7 @@ class Sheet:
 
 
 def tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u200b", "").replace("\ufeff", "").split())
+    return " ".join(unicodedata.normalize("NFC", cell).translate(_PLAIN).split())
 
 
 def read_sheet(path: Path) -> Sheet:

@@ -34,7 +34,7 @@ def test_categories_are_one_hot_and_measures_keep_their_differences():
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "My animals,,,\n\n" + CLEAN.replace("\ncat", "\n,,,\n\ncat"),
         CLEAN.replace(",", " , ").replace("\n", ",\n"),
-        CLEAN.replace("fox,red,4", "fox,RED.,4.0"),
+        CLEAN.replace("fox,red,4", "fox,\uff32ED.,4.0"),
         CLEAN.replace("-", "\u2212").replace("fox", "name,colour,legs,mass\nfox"),
     ],
     ids=["tabs", "semicolons", "windows", "title", "spaces", "spelling", "pasted"],
@@ -48,6 +48,7 @@ def test_a_file_saved_another_way_reads_as_the_clean_one(text):
     [
         (CLEAN.replace("grey", ""), "line 3, column 'colour' is empty"),
         (CLEAN.replace("4.25", "n/a"), "line 3, column 'mass': expected a plain number .* 'n/a'"),
+        (CLEAN.replace("4.25", "10\u00b3"), "line 3, column 'mass': expected a plain number"),
         (CLEAN.replace("grey", "grey,white"), "line 3 has 5 cells"),
         (CLEAN.replace("grey", '"grey'), "line 3: .*Close the quote"),
         (CLEAN.partition("\n")[2], "line 1 looks like data"),
