@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from marl import language
     from marl.algorithms.base import Algorithm, Learner
     from marl.api import check, evaluate, load, make_env, resume, train
     from marl.envs.adapters.farama import Gymnasium, PettingZoo
@@ -27,6 +28,7 @@ __all__ = [
     "UserError",
     "check",
     "evaluate",
+    "language",
     "load",
     "make_env",
     "resume",
@@ -47,6 +49,8 @@ _HOMES = (
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, because torch takes seconds to load and `marl --help` should not.
+    if name == "language":
+        return importlib.import_module("marl.language")
     for home in _HOMES if name in __all__ else ():
         if name in vars(module := importlib.import_module(f"marl.{home}")):
             return getattr(module, name)

@@ -1,0 +1,60 @@
+"""From many utterances to a lexicon, and the metrics that training and reports share."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from marl.language.arrays import Array, Messages, row_ids
+from marl.language.information import bosdis, entropy, mutual_information, posdis
+from marl.language.ranks import topsim
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """One entry for each distinct meaning, in sorted order, with its most frequent message.
+
+    Compositionality is measured on entries. On utterances, repeats of one meaning would make any consistent
+    code look structured.
+
+    Attributes:
+        ids: the entry of each utterance.
+        rows: for each entry, an utterance with that meaning and message.
+        counts: how many utterances have the meaning; `agreeing`, how many of those have the message.
+    """
+
+    ids: Array
+    rows: Array
+    counts: Array
+    agreeing: Array
+
+    @classmethod
+    def of(cls, meanings: Array, said: Messages) -> "Lexicon":
+        ids = row_ids(meanings)
+        _, rows, counts = np.unique(ids * len(said) + said.ids, return_index=True, return_counts=True)
+        order = np.lexsort((-counts, ids[rows]))
+        first = order[np.unique(ids[rows][order], return_index=True)[1]]
+        return cls(ids, rows[first], np.bincount(ids), counts[first])
+
+
+class Pairing(NamedTuple):
+    """A metric with the rows that it is measured on."""
+
+    name: str
+    metric: Callable[..., float]
+    values: Array
+    said: Messages
+
+
+def message_metrics(said: Messages) -> dict[str, float]:
+    return {"entropy": entropy(said), "distinct": int(said.ids.max()) + 1, "length": float(said.lengths.mean())}
+
+
+def meaning_metrics(meanings: Array, said: Messages, lexicon: Lexicon, topsim_rows: int) -> Iterator[Pairing]:
+    entries = meanings[lexicon.rows], said.take(lexicon.rows)
+    yield Pairing("mutual_information", mutual_information, lexicon.ids, said)
+    yield Pairing("topsim", functools.partial(topsim, max_rows=topsim_rows), *entries)
+    yield Pairing("posdis", posdis, *entries)
+    yield Pairing("bosdis", bosdis, *entries)

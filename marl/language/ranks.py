@@ -1,0 +1,144 @@
+"""Metrics that are rank correlations."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from marl.errors import UserError, unknown
+from marl.language.arrays import Array, Messages, Symbol, Undefined, categories, paired, row_ids
+
+Distance = str | Callable[[Array, Array], float]
+
+MAX_ROWS = 5_000
+"""Topsim samples this many rows by default. Time and memory grow with its square."""
+ROW_LIMIT = 10_000
+MEANING_DISTANCES = ("hamming", "euclidean", "cityblock", "cosine")
+MESSAGE_DISTANCES = ("edit", "levenshtein", "hamming")
+
+
+def topsim(
+    meanings: Any,
+    messages: Any,
+    eos: Symbol | None = None,
+    *,
+    meaning_distance: Distance = "hamming",
+    message_distance: Distance = "edit",
+    max_rows: int = MAX_ROWS,
+    seed: int = 0,
+) -> float:
+    """Topographic similarity: the Spearman correlation of meaning and message distances over all pairs of rows.
+
+    Args:
+        meaning_distance: `hamming`, `euclidean`, `cityblock`, `cosine`, or a function of two rows.
+        message_distance: `edit` (Levenshtein over the mean of the two lengths), `levenshtein`, `hamming`, or a
+            function of two messages, each cut after its EOS.
+        max_rows: of more rows than this, a sample drawn with `seed` is used.
+    """
+    for name, distance, known in (
+        ("meaning_distance", meaning_distance, MEANING_DISTANCES),
+        ("message_distance", message_distance, MESSAGE_DISTANCES),
+    ):
+        if not callable(distance) and distance not in known:
+            raise unknown(name, str(distance), known)
+    if not isinstance(max_rows, int) or not 3 <= max_rows <= ROW_LIMIT:
+        raise UserError(f"max_rows must be an integer from 3 to {ROW_LIMIT:,}, got {max_rows!r}.")
+    values, said = paired(meanings, messages, eos)
+    if len(values) < 3:
+        return Undefined(f"it needs three meanings, and there are {len(values)}")
+    if len(values) > max_rows:
+        rows = np.random.default_rng(seed).choice(len(values), max_rows, replace=False)
+        values, said = values[rows], said.take(rows)
+    return _spearman(
+        (_meaning_distances(values, meaning_distance), "all meanings are equally far apart"),
+        (_message_distances(said, message_distance), "all messages are equally far apart"),
+    )
+
+
+def lengths(messages: Any, eos: Symbol | None = None) -> Array:
+    """How many symbols each message has. EOS counts."""
+    return Messages.read(messages, eos).lengths
+
+
+def length_frequency(meanings: Any, messages: Any, eos: Symbol | None = None) -> float:
+    """The Spearman correlation of how often a meaning occurs and the mean length of its messages.
+
+    It is negative if frequent meanings get short messages. Pass every occurrence as a row.
+    """
+    values, said = paired(meanings, messages, eos)
+    ids = row_ids(categories(values))
+    counts = np.bincount(ids)
+    return _spearman(
+        (np.bincount(ids, said.lengths) / counts, "messages are equally long for all meanings"),
+        (counts, "all meanings are equally frequent"),
+    )
+
+
+def _meaning_distances(values: Array, distance: Distance) -> Array:
+    if callable(distance):
+        return _called(distance, list(values), "meaning_distance")
+    if distance == "hamming":
+        if values.dtype.kind == "f" and (values != values.round()).any():
+            raise UserError(
+                "The meanings hold fractions, and the Hamming distance only asks whether values are equal. Pass "
+                "meaning_distance='euclidean' or 'cosine', or pass labels."
+            )
+        return _counted("Hamming", categories(values).tolist())
+    if values.dtype.kind == "U":
+        raise UserError(f"The {distance} distance needs numbers, but the meanings are words. Use 'hamming'.")
+    if distance == "cosine" and not values.any(1).all():
+        raise UserError("A meaning is all zeros, so it has no cosine distance. Use another meaning_distance.")
+    from scipy.spatial.distance import pdist
+
+    return _with_ties(pdist(values.astype(float), distance))
+
+
+def _message_distances(said: Messages, distance: Distance) -> Array:
+    if callable(distance):
+        return _called(distance, [said.said(row) for row in range(len(said))], "message_distance")
+    rows = [codes[:length] for codes, length in zip(said.codes.tolist(), said.lengths, strict=True)]
+    edits = _counted("Hamming" if distance == "hamming" else "Levenshtein", rows)
+    if distance != "edit" or not np.ptp(said.lengths):
+        return edits
+    sizes = said.lengths.astype(np.int32)
+    return 2 * edits / _upper(sizes[:, None] + sizes).clip(1)
+
+
+def _counted(metric: str, rows: list[list[int]]) -> Array:
+    from rapidfuzz import distance, process
+
+    return _upper(process.cdist(rows, rows, scorer=getattr(distance, metric).distance, dtype=np.int32))
+
+
+def _called(distance: Callable[[Array, Array], float], rows: Sequence[Array], name: str) -> Array:
+    values = np.fromiter(itertools.starmap(distance, itertools.combinations(rows, 2)), float)
+    if not np.isfinite(values).all():
+        raise UserError(f"{name} returned NaN or infinity. It must give a number for every pair.")
+    return _with_ties(values)
+
+
+def _upper(square: Array) -> Array:
+    """Each pair once, in the order of SciPy's `pdist`."""
+    return square[~np.tri(len(square), dtype=bool)]
+
+
+def _with_ties(distances: Array) -> Array:
+    """Rounding error would put distances that are equal in an arbitrary order."""
+    return (distances / (np.abs(distances).max() or 1)).round(12)
+
+
+def _spearman(*sides: tuple[Array, str]) -> float:
+    """Each side is its values, and what to say if they are all equal."""
+    for values, reason in sides:
+        if not np.ptp(values):
+            return Undefined(reason)
+    first, second = (_centred_ranks(values) for values, _ in sides)
+    return float(np.clip(first @ second / np.sqrt((first @ first) * (second @ second)), -1, 1))
+
+
+def _centred_ranks(values: Array) -> Array:
+    """Ties share their mean rank. Counts need no sorting, and training need not import `scipy.stats`."""
+    places = values if values.dtype.kind == "i" else np.unique(values, return_inverse=True)[1]
+    counts = np.bincount(places)
+    return (counts.cumsum() - counts / 2 - len(values) / 2)[places]
