@@ -1,6 +1,7 @@
 """Two agents who each know the other's goal (Lowe et al. 2017), step for step as mpe2's `simple_reference`."""
 
 import torch
+from torch import Tensor
 from torchrl.data import Unbounded
 
 from marl.envs.game import Agents, ByGroup, Split, State, Step
@@ -44,3 +45,10 @@ class Reference(ParticleGame):
     def observe(self, state: State) -> ByGroup:
         parts = [state["velocity"], self.to_landmarks(state).flatten(2), self.colours[state["others_goal"]]]
         return {"agent": torch.cat([*parts, state["heard"]], -1)}
+
+    def attributes(self) -> dict[str, list[str]]:
+        return {"others_goal": ["red", "green", "blue"]}
+
+    def meaning(self, state: State) -> Tensor:
+        """Each agent has its own, `[env, agent, attribute]`."""
+        return state["others_goal"][:, :, None]

@@ -1,8 +1,11 @@
 """Greedy play on an env and a random stream of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from marl.envs.game import Game, Split
@@ -18,6 +21,9 @@ from marl.randomness import Random, global_seed
 MAX_ENVS = 2_048
 """More episodes than this are played one after another, which bounds memory."""
 MAX_EPISODE_STEPS = 100_000
+
+Watcher = Callable[[TensorDictBase, Tensor], None]
+"""Sees each step once the policy has acted, and which envs `[stack, env]` still count. It must change nothing."""
 
 
 @dataclass
@@ -37,6 +43,8 @@ class Evaluator:
     guard: GuardMode = "strict"
     examples: list[str] = field(default_factory=list, init=False)
     """A few episodes of the last call in words, if the game describes them."""
+    returns: Tensor = field(init=False, repr=False)
+    """The last call's summed returns in each env, `[stack, env]`, for the error of a difference between calls."""
 
     def __post_init__(self) -> None:
         wanted = (
@@ -46,7 +54,9 @@ class Evaluator:
         self.env: EnvBase = open_env(self.task, self._width * len(self.rng), self.rng.device, self.split, self.guard)
 
     @torch.no_grad()
-    def __call__(self, policy: Policy, intervention: Intervention | None = None) -> list[dict[str, float]]:
+    def __call__(
+        self, policy: Policy, intervention: Intervention | None = None, watch: Watcher | None = None
+    ) -> list[dict[str, float]]:
         """For each seed: `return`, `length` and, if the task defines it, `success`."""
         env, contract, device = self.env, self.env.contract, self.rng.device
         self._check(policy, intervention)
@@ -70,9 +80,12 @@ class Evaluator:
                         said = step[space.env_key]
                         rows = said.reshape((self._width, -1, *space.shape))
                         step[space.env_key] = intervene(intervention, rows, space.idle(device)).view_as(said)
+                counts = left > 0
+                if watch:
+                    watch(step, counts)
                 step = env.step(step)
                 outcome = contract.read_outcome(step["next"], lead)
-                counts, done = left > 0, outcome["done",][..., 0]
+                done = outcome["done",][..., 0]
                 reward = torch.cat([outcome[group.name, "reward"] for group in contract.groups], -2).mean((-1, -2))
                 gains = [reward, torch.ones_like(reward)]
                 gains += [outcome["success",][..., 0] * done] if contract.has_success else []
@@ -87,6 +100,7 @@ class Evaluator:
                     ended = done.flatten().nonzero()[:5, 0]
                     self.examples = env.game.describe({name: x[ended] for name, x in env.state.items()})
                 step = env.maybe_reset(env.step_mdp(step))
+        self.returns = totals[0]
         means = totals.cpu().double().sum(-1) / self.episodes
         return [dict(zip(names, column, strict=True)) for column in means.T.tolist()]
 

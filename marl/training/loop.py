@@ -20,6 +20,7 @@ from marl.training.evaluation import Evaluator
 from marl.training.optimiser import Optimiser
 from marl.training.records import Records
 from marl.training.rollout import make_rollout
+from marl.training.transcript import LOGGED_FRAMES, Transcript, speakers_of
 
 
 class Trainer:
@@ -45,12 +46,12 @@ class Trainer:
         while self.frames < config.frames:
             records.log(self.frames + self.rollout_frames, self.iterate())
             if self._due(config.eval.every):
-                records.validated(self.frames, self.validate(self.policy), self.policy)
+                self._validate(records)
             if self._due(config.checkpoint.every) or self.frames >= config.frames:
                 records.checkpoint(self.state_dict())
         # After the checkpoint, which so holds nothing that a longer run would not have at this point.
         if not self._due(config.eval.every):
-            records.validated(self.frames, self.validate(self.policy), self.policy)
+            self._validate(records)
 
     def iterate(self) -> list[dict[str, float]]:
         """Collect a batch and learn from it. Returns each seed's metrics."""
@@ -109,6 +110,12 @@ class Trainer:
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
         self.validate.close()
+
+    def _validate(self, records: Records) -> None:
+        heard = Transcript(self.validate.env, LOGGED_FRAMES) if speakers_of(self.env.contract) else None
+        scores = self.validate(self.policy, watch=heard)
+        language = [heard.metrics(seed) if heard else {} for seed in range(len(scores))]
+        records.validated(self.frames, scores, language, self.policy)
 
     def _due(self, every: int) -> bool:
         return self.frames // every > (self.frames - self.rollout_frames) // every

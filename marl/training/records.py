@@ -33,9 +33,19 @@ class Records:
         if self.progress:
             self.progress.show(rows)
 
-    def validated(self, frames: int, scores: Sequence[Mapping[str, float]], policy: Policy) -> None:
+    def validated(
+        self,
+        frames: int,
+        scores: Sequence[Mapping[str, float]],
+        language: Sequence[Mapping[str, float]],
+        policy: Policy,
+    ) -> None:
         """The best checkpoint has the highest validation return; of equals, the latest."""
-        self.log(frames, [{f"validation/{name}": value for name, value in own.items()} for own in scores])
+        rows = [
+            {f"validation/{name}": x for name, x in own.items()} | {f"language/{name}": x for name, x in said.items()}
+            for own, said in zip(scores, language, strict=True)
+        ]
+        self.log(frames, rows)
         for i, (own, best) in enumerate(zip(scores, self.best, strict=True)):
             if best is None or own["return"] >= best["validation"]["return"]:
                 weights = split_state(policy.module.state_dict(), i, len(self.folders))
