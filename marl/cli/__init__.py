@@ -33,6 +33,19 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--device", default="cpu")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
+    language = command("language", "show a run's lexicon and language metrics, or those of a table")
+    language.add_argument("source", metavar="DIR|TABLE", help="a run folder, or a CSV file with a message column")
+    language.add_argument("--json", action="store_true", help="print one JSON object")
+    language.add_argument("--seed", type=int, metavar="N", help="for episodes, samples and permutations")
+    of_run = language.add_argument_group("for a run")
+    of_run.add_argument("--checkpoint", choices=["best", "last"], help="default: best")
+    of_run.add_argument("--episodes", type=int, metavar="N", help="for each split; default: the run's eval.episodes")
+    of_run.add_argument("--out", metavar="FILE.csv", help="where to write the table; default: DIR/language.csv")
+    of_table = language.add_argument_group("for a table")
+    of_table.add_argument("--meaning", nargs="+", metavar="COLUMN", help="the columns that are attributes")
+    of_table.add_argument("--eos", metavar="SYMBOL", help="the symbol that ends a message; default: none")
+    of_table.add_argument("--symbols", choices=["words", "characters"], help="what one symbol of a message is")
+
     command("check", "check an env, and a policy built for it", "as for train, for example task=my_game.py")
     command("new", "write a starter game, its config and a test here").add_argument("name", metavar="NAME")
     command("list", "show tasks, algorithms and models, and which combine")
@@ -48,6 +61,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     try:
+        if arguments.command == "language":
+            # Apart from the others, because a table needs no torch.
+            from marl.cli.language import run_language
+
+            run_language(arguments)
+            return 0
         from marl.cli import commands
 
         return int(getattr(commands, f"run_{arguments.command}")(arguments) or 0)

@@ -1,0 +1,93 @@
+"""`marl language`: arguments in, a printed report out."""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from marl.errors import UserError
+from marl.report.language import analyse_table
+from marl.report.utterances import printable
+
+SHOWN_ENTRIES = 64
+RUN_OPTIONS = ("checkpoint", "episodes", "out")
+TABLE_OPTIONS = ("meaning", "eos", "symbols")
+IN_BITS = ("entropy", "mutual_information", "action_information", "speaker_consistency", "causal_influence")
+
+
+def run_language(arguments: Namespace) -> None:
+    source, given = Path(arguments.source), vars(arguments)
+    if not source.exists():
+        raise UserError(f"{source} does not exist. Give the folder that `marl train` printed, or a CSV file.")
+    own, foreign = (RUN_OPTIONS, TABLE_OPTIONS) if source.is_dir() else (TABLE_OPTIONS, RUN_OPTIONS)
+    if misplaced := [name for name in foreign if given[name] is not None]:
+        raise UserError(f"--{misplaced[0]} does not apply to a {'run' if source.is_dir() else 'table'}. Leave it out.")
+    options = {name: given[name] for name in own}
+    # An env may print, and stdout must hold the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        if source.is_dir():
+            from marl.config.targets import add_import_path
+            from marl.report.run_language import analyse_run
+
+            add_import_path(Path.cwd())
+            report = analyse_run(source, arguments.seed, **options)
+        else:
+            report = analyse_table(source, arguments.seed, **options)
+    print(json.dumps(report, allow_nan=False) if arguments.json else "\n".join(map(printable, _lines(report))))
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    for name, speaker in report["speakers"].items():
+        yield from _lexicon(name, speaker, report["attributes"])
+        rows = [["metric", "value", "permuted", ""]]
+        for metric, found in speaker["metrics"].items():
+            label = metric + " (bits)" * (metric in IN_BITS)
+            baseline = "" if found["baseline"] is None else f"{found['baseline']:.3f} +- {found['baseline_std']:.3f}"
+            rows.append(
+                [label, _number(found["value"]), baseline, f"undefined: {found['reason']}" * bool(found["reason"])]
+            )
+        yield from _aligned(rows)
+    if "splits" in report:
+        yield f"The {report['checkpoint']} checkpoint, {report['episodes']:,} episodes each"
+        names = [name for name in ("success", "return") if name in report["splits"]["test"]]
+        tampered = {
+            "test, muted": report["interventions"]["mute"],
+            "test, shuffled": report["interventions"]["shuffle"],
+        }
+        rows = [
+            [label, *(_number(scores.get(name)) for name in names), scores.get("reason") or ""]
+            for label, scores in (report["splits"] | tampered).items()
+        ]
+        yield from _aligned([["", *names, ""], *rows])
+    yield from (f"Note: {note}" for note in report["notes"])
+    yield report["verdict"]
+    if "table" in report:
+        yield f"Table of every message: {report['table']}"
+
+
+def _lexicon(name: str, speaker: Mapping[str, Any], attributes: Sequence[str]) -> Iterator[str]:
+    entries = speaker["lexicon"]
+    kind = "meanings" if attributes else "distinct messages"
+    cut = f"; the {SHOWN_ENTRIES} most frequent are shown, and --json has all" * (len(entries) > SHOWN_ENTRIES)
+    yield f"Lexicon of {name}: {len(entries):,} {kind} in {speaker['utterances']:,} utterances{cut}"
+    shown = sorted(sorted(range(len(entries)), key=lambda i: -entries[i]["count"])[:SHOWN_ENTRIES])
+    rows = [[*attributes, "message", "count", "share" * bool(attributes)]]
+    for item in map(entries.__getitem__, shown):
+        share = f"{item['share']:.0%}" * bool(attributes)
+        rows.append([*item["meaning"].values(), item["message"], f"{item['count']:,}", share])
+    yield from _aligned(rows)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    yield ""

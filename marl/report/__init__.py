@@ -1,0 +1,1 @@
+"""Results for people: analyses of runs, and their tables."""
