@@ -36,7 +36,10 @@ def run_language(arguments: Namespace) -> None:
             report = analyse_run(source, arguments.seed, **options)
         else:
             report = analyse_table(source, arguments.seed, **options)
-    print(json.dumps(report, allow_nan=False) if arguments.json else "\n".join(map(printable, _lines(report))))
+    text = json.dumps(report, allow_nan=False) if arguments.json else "\n".join(map(printable, _lines(report)))
+    # A terminal may be unable to show a user's names.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:

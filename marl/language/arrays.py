@@ -174,7 +174,7 @@ def _flatten(messages: Any) -> tuple[Array, Array]:
         nested, flat = messages.ndim > 2, messages.reshape(-1)
         sizes = np.full(len(messages), messages.size // len(messages))
     else:
-        rows = [row if np.iterable(row) else [row] for row in messages]
+        rows: list[Any] = [row if np.iterable(row) else [row] for row in messages]
         symbols = [symbol for row in rows for symbol in row]
         flat = as_array(symbols, "messages") if symbols else np.zeros(0, dtype=np.int64)
         nested, sizes = flat.ndim > 1, np.array([len(row) for row in rows])

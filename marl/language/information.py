@@ -130,7 +130,7 @@ def _joint_entropy(first: Array, second: Array) -> float:
 
 def _entropy(codes: Array) -> float:
     counts = np.bincount(codes) if codes.max() < 8 * len(codes) else np.unique(codes, return_counts=True)[1]
-    return _tidy(_bits(counts / len(codes)))
+    return _tidy(_bits(counts[counts > 0] / len(codes)))
 
 
 def _bits(probabilities: Array) -> Any:

@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
 from marl.errors import UserError
@@ -20,7 +21,8 @@ AFTER = ("action", "speaker_action")
 _NO_ATTRIBUTES = {*BEFORE, *AFTER, "", "id", "index", "success", "reward", "return"}
 
 _MESSAGE = re.compile(r"messages?(?:_?(\d+))?")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
+_MISSING = re.compile(r"nan|null|#?n/a|#[\w/]+[!?]", re.IGNORECASE)
 _ESCAPE = re.compile(r"\\(\\|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
@@ -85,7 +87,8 @@ def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | 
         chosen = list(dict.fromkeys(_find(path, name, {i: names[i] for i in free}) for name in meaning))
     else:
         chosen = [i for i in free if re.match(r"meanings?(_|\d|$)", roles[i])]
-        chosen = chosen or [i for i in free if roles[i] not in _NO_ATTRIBUTES]
+    guessed = [] if chosen else [i for i in free if roles[i] not in _NO_ATTRIBUTES]
+    chosen = chosen or guessed
     context = {roles[i]: columns[i] for i in free if roles[i] in BEFORE + AFTER and i not in chosen}
     spoken = [columns[i].cells for i in sorted(parts, key=parts.__getitem__)]
     joined = [" ".join(cells) for cells in zip(*spoken, strict=True)]
@@ -101,9 +104,11 @@ def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | 
     unused = [i for i in free if i not in chosen and roles[i] not in context and any(columns[i].cells)]
     if unused:
         table.notes.append(f"Columns left out: {', '.join(names[i] or f'number {i + 1}' for i in unused)}.")
-    for name, cells in table.meanings.items() if not meaning and len(table.meanings) > 1 else ():
+    if guessed:
+        table.notes.append(f"Taken as attributes: {', '.join(table.meanings)}. To choose others, use --meaning.")
+    for name, cells in table.meanings.items() if len(guessed) > 1 else ():
         if len(set(cells)) == len(cells):
-            table.notes.append(f"{name} differs in every row, like an id. Name the attributes with --meaning.")
+            table.notes.append(f"{name} differs in every row, like an id, which would distort the metrics.")
     return table
 
 
@@ -115,7 +120,9 @@ def _read_cells(path: Path) -> tuple[list[str], list[list[str]], list[int]]:
         text = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
         start, separator = _find_header(path, text)
         reader = csv.reader(text[start:], delimiter=separator, skipinitialspace=True, strict=True)
-        header, rows, lines = [cell.strip() for cell in next(reader)], [], []
+        header = [cell.strip() for cell in next(reader)]
+        rows: list[list[str]] = []
+        lines = []
         for row in reader:
             if not any(cell.strip() for cell in row) or [cell.strip() for cell in row] == header:
                 continue
@@ -164,6 +171,10 @@ class _Column:
             read[cell] = text = _restored(cell)
             if not cell.strip() and not blanks:
                 raise self.error(cell, "is empty. Fill it in, remove the row, or name the attributes with --meaning")
+            if _MISSING.fullmatch(cell.strip()):
+                raise self.error(
+                    cell, f"is {text!r}, a missing value. Remove the row, or if it is a word, start it with '"
+                )
             if not cell.startswith("'") and (first := spellings.setdefault(_spelling(text), text)) != text:
                 raise self.error(
                     cell,
@@ -176,8 +187,10 @@ class _Column:
         for cell in dict.fromkeys(self.cells):
             if not cell.strip():
                 raise self.error(cell, "is empty. Remove the row, or write [] for a message of no symbols")
-            if has_fractions(text := _restored(cell)):
+            if has_fractions(text := unicodedata.normalize("NFKC", _restored(cell))):
                 raise self.error(cell, f"is {text!r}, but symbols must be discrete. Write whole numbers or words")
+            if symbols != "characters" and any(map(_MISSING.fullmatch, _words(text))):
+                raise self.error(cell, f"is {text!r}, with a missing value. Leave padding out, or remove the row")
             read[cell] = list("".join(_words(text))) if symbols == "characters" else _words(text)
         if symbols is None and all(len(words) <= 1 for words in read.values()):
             for cell, words in read.items():
@@ -233,9 +246,8 @@ def _role(header: str) -> str:
 
 def _spelling(text: str) -> str:
     """Equal for two cells that a person would take for one value."""
-    if _NUMBER.fullmatch(text):
-        return as_symbol(re.sub(r"^\+?0*(?=\d)", "", text))
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    plain = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", text).casefold().split())))
+    return str(Decimal(plain).normalize()) if _NUMBER.fullmatch(plain) else plain.rstrip(".")
 
 
 def _protected(cells: Sequence[str], blanks: bool) -> Iterable[str]:
@@ -244,16 +256,16 @@ def _protected(cells: Sequence[str], blanks: bool) -> Iterable[str]:
     written = {}
     for text in distinct:
         formula = text.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-\d+(\.\d+)?", text)
-        exact = text.startswith("'") or text != text.strip() or not text.isprintable() or not (text or blanks)
-        marked = formula or exact or spellings[_spelling(text)] > 1
+        changed = _restored(text) != text or not text.isprintable()
+        refused = _MISSING.fullmatch(text) or spellings[_spelling(text)] > 1 or not (text or blanks)
         escaped = re.sub(r" $", r"\\x20", printable(text.replace("\\", "\\\\")))
-        written[text] = "'" + escaped if marked else text
+        written[text] = "'" + escaped if formula or changed or refused else text
     return map(written.__getitem__, cells)
 
 
 def _restored(cell: str) -> str:
     if not (cell := cell.strip()).startswith("'"):
-        return cell
+        return unicodedata.normalize("NFC", cell)
     return _ESCAPE.sub(lambda match: "\\" if match[1] == "\\" else chr(int(match[1][1:], 16)), cell[1:])
 
 

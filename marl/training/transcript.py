@@ -113,7 +113,7 @@ class Transcript:
 
     def metrics(self, seed: int) -> dict[str, float]:
         """The cheap metrics that are defined. With several speakers, each name starts with the speaker's."""
-        row = {}
+        row: dict[str, float] = {}
         for speaker in self.speakers:
             meanings, messages = self.utterances(speaker, seed)
             if not len(messages):
