@@ -1,0 +1,229 @@
+import csv
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torchrl.data import Bounded, Categorical
+
+import marl
+from marl.nets.policy import Policy
+from marl.report import run_language
+from marl.training import loop
+from tests.support.plain_envs import Line
+from tests.support.probes import Relay
+from tests.support.shortcuts import assert_identical_runs
+
+
+class Named(Relay):
+    def attributes(self):
+        return {"side": ["=left", "right"]}
+
+    def meaning(self, state):
+        return state["answer"]
+
+
+class Misnamed(Named):
+    def meaning(self, state):
+        return state["answer"] + 2
+
+
+class Masked(Named):
+    """The speaker may only say 1 + the answer, or 7."""
+
+    def action_mask(self, state):
+        symbols = torch.arange(8)
+        return {"speaker": (symbols == state["answer"][..., None] + 1) | (symbols == 7)}
+
+
+class Ended(Named):
+    eos = 0
+
+    def specs(self):
+        return super().specs() | {"speaker": marl.Agents(Categorical(2), Categorical(8, (3,)))}
+
+    def step(self, state, actions, rng):
+        return super().step(state, {**actions, "speaker": actions["speaker"][..., 0]}, rng)
+
+
+class Pointing(Named):
+    def specs(self):
+        return super().specs() | {"listener": marl.Agents(Categorical(8), Bounded(0.0, 1.0, ()))}
+
+
+class TalkingLine(Line):
+    messages = ("agent.action",)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Replaces what the networks choose by a function of the observation."""
+    act = Policy.act
+
+    def follow(**rules):
+        def scripted(self, data, explore, turn=None):
+            chosen = {(name, "action"): rule(data[name, "observation"]) for name, rule in rules.items()}
+            return act(self, data, explore, turn) | chosen
+
+        monkeypatch.setattr(Policy, "act", scripted)
+
+    return follow
+
+
+@pytest.fixture
+def report(cli):
+    def read(source, *options):
+        code, out, err = cli(["language", str(Path(source)), "--json", *options])
+        assert code == 0, err
+        return json.loads(out, parse_constant=pytest.fail)
+
+    return read
+
+
+def value(report, metric, speaker="speaker"):
+    return report["speakers"][speaker]["metrics"][metric]["value"]
+
+
+def rows(report):
+    with Path(report["table"]).open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def logged(run):
+    return {name: x for name, x in run.metrics[-1].items() if name.startswith("language/")}
+
+
+def test_a_perfect_listener_uses_the_one_bit_that_it_is_sent(brief, script, report):
+    run = brief(Named())
+    script(speaker=lambda answer: answer + 3, listener=lambda heard: (heard == 4).long())
+    found = report(run, "--episodes", "400")
+    lexicon = found["speakers"]["speaker"]["lexicon"]
+    assert [(item["meaning"], item["message"]) for item in lexicon] == [
+        ({"side": "=left"}, "3"),
+        ({"side": "right"}, "4"),
+    ]
+    assert found["listening"] == "uses" and [split["return"] for split in found["splits"].values()] == [1, 1, 1]
+    assert [effect["return"] for effect in found["interventions"].values()] == pytest.approx([0.5, 0.5], abs=0.08)
+    assert value(found, "causal_influence") == pytest.approx(1, abs=0.01)
+    table = [(row["meaning.side"], row["message"], row["action"]) for row in rows(found)]
+    assert len(table) == 1200 and set(table) == {("'=left", "3", "0"), ("right", "4", "1")}
+
+
+def test_a_deaf_listener_is_named_although_the_speaker_is_informative(brief, script, report, cli):
+    run = brief(Named())
+    script(speaker=lambda answer: answer + 3, listener=torch.zeros_like)
+    found = report(run, "--episodes", "100")
+    assert value(found, "mutual_information") > 0.98 and value(found, "causal_influence") == 0
+    assert found["listening"] == "ignores" and "The listener ignores the speaker" in cli(f"language {run.dir}")[1]
+
+
+@pytest.mark.parametrize(("speaker", "listening"), [(torch.zeros_like, "silent"), (lambda x: 1 - x, "misled")])
+def test_a_useless_speaker_is_not_blamed_on_the_listener(brief, script, report, speaker, listening):
+    run = brief(Relay())
+    script(speaker=speaker, listener=lambda heard: heard % 2)
+    found = report(run, "--episodes", "100")
+    assert found["listening"] == listening and value(found, "topsim") is None
+
+
+def test_forced_messages_keep_to_the_mask(brief, script, report):
+    run = brief(Masked())
+    script(speaker=lambda answer: answer + 1, listener=lambda heard: (heard == 2).long())
+    found = report(run, "--episodes", "50")
+    assert value(found, "causal_influence") == 0 and "mask" in found["interventions"]["shuffle"]["reason"]
+
+
+def test_a_games_eos_cuts_messages_in_logs_and_reports(brief, script, report):
+    script(speaker=lambda answer: torch.stack([answer * 0 + 5, answer * 0, answer], -1))
+    run = brief(Ended())
+    assert (logged(run)["language/length"], logged(run)["language/entropy"]) == (2, 0)
+    assert {row["message"] for row in rows(report(run))} == {"5 0"}
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "speakers", "attribute", "steps"),
+    [
+        ("referential", "mlp", ["speaker"], "attribute_0", 1),
+        ("digits", "mlp", ["speaker"], "digit", 1),
+        ("speaker_listener", "gru", ["speaker"], "goal", 4),
+        ("reference", "lstm", ["agent_0", "agent_1"], "others_goal", 4),
+    ],
+)
+def test_a_runs_table_alone_gives_the_same_lexicon_and_metrics(brief, report, task, model, speakers, attribute, steps):
+    run = brief(task, model=model, **{"task.max_steps": 4})
+    found = report(run)
+    assert found["splits"]["test"] | {"episodes": 8} == run.summary["eval"]
+    assert list(found["speakers"]) == speakers and found["attributes"][0] == attribute
+    for speaker in found["speakers"].values():
+        assert speaker["utterances"] == 3 * 8 * steps
+        assert 0 <= speaker["metrics"].pop("causal_influence")["value"] <= math.log2(5)
+    assert report(found["table"])["speakers"] == found["speakers"]
+
+
+def test_each_speaker_is_paired_with_its_own_meaning_and_the_others_next_move(brief, report, monkeypatch):
+    run, act = brief("reference", **{"task.max_steps": 3}), Policy.act
+
+    def scripted(self, data, explore, turn=None):
+        colour, heard = (part.argmax(-1) for part in data["agent", "observation"][..., 8:].split([3, 10], -1))
+        return act(self, data, explore) | {("agent", "action", "say"): colour + 1, ("agent", "action", "move"): heard}
+
+    monkeypatch.setattr(Policy, "act", scripted)
+    found = report(run, "--episodes", "100")
+    for name in ("agent_0", "agent_1"):
+        lexicon = {item["meaning"]["others_goal"]: item["message"] for item in found["speakers"][name]["lexicon"]}
+        assert lexicon == {"red": "1", "green": "2", "blue": "3"}
+        assert value(found, "causal_influence", name) == pytest.approx(math.log2(3), abs=0.03)
+    assert all(row["action"] == ("" if row["step"] == "2" else row["message"]) for row in rows(found))
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "message"),
+    [("matrix", {}, "names no messages"), ("speaker_listener", {"task.continuous_actions": True}, "is continuous")],
+)
+def test_a_task_without_discrete_messages_logs_nothing_and_is_refused(brief, cli, task, config, message):
+    run = brief(task, **config)
+    code, out, err = cli(f"language {run.dir} --json")
+    assert (code, out, logged(run)) == (1, "", {}) and message in err
+
+
+@pytest.mark.parametrize(("task", "reason"), [(Pointing(), "continuous"), (TalkingLine, "only a marl.Game")])
+def test_influence_that_cannot_be_measured_says_why_and_the_rest_is_reported(brief, report, task, reason):
+    run = brief(task)
+    (speaker,) = report(run)["speakers"].values()
+    assert reason in speaker["metrics"]["causal_influence"]["reason"]
+    assert speaker["metrics"]["action_information"]["value"] is None
+    assert speaker["metrics"]["length"]["value"] == logged(run)["language/length"] == 1
+
+
+def test_too_many_utterances_are_refused(brief, cli, monkeypatch):
+    monkeypatch.setattr(run_language, "MAX_ROWS", 30)
+    assert "Lower --episodes" in cli(f"language {brief(Named()).dir}")[2]
+
+
+def test_a_meaning_outside_its_attribute_is_refused(brief):
+    with pytest.raises(marl.UserError, match="'side', but attributes names 2 values"):
+        brief(Misnamed())
+
+
+def test_validation_logs_the_defined_metrics_of_real_messages_only(brief, script):
+    script(speaker=lambda answer: answer + 3)
+    found = logged(brief(Named(), **{"eval.episodes": 1000}))
+    expected = {"entropy": 1, "mutual_information": 1, "distinct": 2, "length": 1}
+    assert found == pytest.approx({f"language/{name}": x for name, x in expected.items()}, abs=0.01)
+
+
+def test_each_stacked_seed_logs_its_own_language(brief):
+    first, second = brief(seeds=[0, 1])
+    assert logged(first) != logged(second) == logged(brief(seed=1)) and "language/topsim" in logged(second)
+
+
+def test_logging_changes_no_result(brief, monkeypatch):
+    listening = brief(**{"eval.every": 32})
+    monkeypatch.setattr(loop, "speakers_of", lambda contract: [])
+    plain = brief(**{"eval.every": 32})
+    assert [{k: x for k, x in row.items() if "language/" not in k} for row in listening.metrics] == plain.metrics
+    assert logged(listening) and listening.summary["eval"] == plain.summary["eval"]
+
+
+def test_a_resumed_run_logs_the_same_language(brief):
+    assert_identical_runs(marl.resume(brief(), frames=128), brief(frames=128))
