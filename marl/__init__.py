@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from marl.api import check, evaluate, load, make_env, resume, train
     from marl.envs.adapters.farama import Gymnasium, PettingZoo
     from marl.envs.adapters.vmas import VMAS
+    from marl.envs.channel import Channel
     from marl.envs.game import Agents, Game, Step
     from marl.errors import UserError
     from marl.randomness import Random
@@ -18,6 +19,7 @@ __all__ = [
     "VMAS",
     "Agents",
     "Algorithm",
+    "Channel",
     "Game",
     "Gymnasium",
     "Learner",
@@ -39,6 +41,7 @@ _HOMES = (
     "errors",
     "randomness",
     "envs.game",
+    "envs.channel",
     "algorithms.base",
     "runs.folder",
     "envs.adapters.farama",

@@ -8,7 +8,7 @@ from torchrl.envs import EnvBase
 
 from marl.config.choices import GROUPS, choice_for
 from marl.config.compose import compose
-from marl.config.schema import RunConfig, Seed, build_section, describe_task
+from marl.config.schema import RunConfig, Seed, build_section, describe_task, wrap_task
 from marl.envs.game import Split
 from marl.envs.guard import GuardMode
 from marl.envs.tasks import open_env
@@ -32,16 +32,18 @@ def make_env(
     seed: int = 0,
     split: Split = "train",
     guard: GuardMode = "strict",
+    channel: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> EnvBase:
     """A batch of TorchRL envs behind the action guard.
 
     Args:
         task: a name as for `task=` on the command line, a `Game`, or a function `num_envs -> EnvBase`.
+        channel: the keys of a channel to add between all agents.
         options: the task's config keys, such as `vocab_size=16`.
     """
     env = open_env(
-        _task(task, options),
+        wrap_task(_task(task, options), {"channel": channel}),
         checked("num_envs", num_envs, Count),
         choose_device(str(device))[0],
         checked("split", split, Split),

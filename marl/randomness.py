@@ -5,7 +5,6 @@ numbers whatever else is in the batch and on whichever device, and a checkpoint 
 """
 
 import contextlib
-import functools
 import math
 import random
 import zlib
@@ -50,13 +49,15 @@ class Random:
     def device(self) -> torch.device:
         return self._parent.device
 
-    @functools.cached_property
+    @property
     def keys(self) -> Tensor:
         """Worked out on first use, so a stream that nobody draws from costs nothing."""
-        keys = self._parent
         for label in self._labels:
-            keys = _mix(keys * _GAMMA + (zlib.crc32(label.encode()) if isinstance(label, str) else label))
-        return keys
+            self._parent = _mix(
+                self._parent * _GAMMA + (zlib.crc32(label.encode()) if isinstance(label, str) else label)
+            )
+        self._labels = ()
+        return self._parent
 
     def fork(self, *labels: Label) -> "Random":
         """The stream with this name. Forking does not advance the parent."""

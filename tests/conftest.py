@@ -11,6 +11,8 @@ import pytest
 import marl
 from marl.cli import main
 
+OFF_POLICY = ("maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix")
+
 
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
@@ -30,9 +32,9 @@ def brief():
 
     def train(task="referential", algo="mappo", **config):
         small = {"num_envs": 4, "algo.steps": 8, "frames": 64, "eval.episodes": 8, "device": "cpu", "progress": False}
-        if isinstance(algo, str) and not algo.endswith("ppo"):
+        if isinstance(algo, str) and algo in OFF_POLICY:
             small |= {"algo.warmup_frames": 0, "algo.updates": 2, "algo.batch_size": 16, "algo.buffer_size": 80}
-        elif isinstance(algo, str):
+        elif isinstance(algo, str) and algo.endswith("ppo"):
             small |= {"algo.epochs": 1, "algo.minibatches": 2}
         return marl.train(task, algo, **small | {"run_dir": f"run_{next(count)}"} | config)
 

@@ -8,11 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import agent_mean, at, spread, turns_of
+from marl.algorithms.base import agent_mean, at, minibatch_noise, spread, turns_of
 from marl.algorithms.off_policy import (
     OffPolicy,
     OffPolicyLearner,
-    minibatch_noise,
     target_of,
     until_next_turn,
 )

@@ -22,7 +22,7 @@ class Algorithm(Settings):
     """An algorithm's settings. Annotated class attributes are its config keys."""
 
     steps: Count = 32
-    """Steps of every env between updates."""
+    """Steps of every env between updates. The default is rounded up to whole rounds of a game with turns."""
     gamma: Fraction = 0.99
     lr: Positive = 1e-3
     critic_lr: Positive | None = None
@@ -71,6 +71,7 @@ class Learner:
         loss: nn.Module,
         networks: Mapping[str, nn.Module] | None = None,
     ) -> None:
+        self.algo = algo
         self.loss = loss
         self.policy = policy
         self.contract = policy.contract
@@ -82,14 +83,19 @@ class Learner:
         """What to take gradient steps on after a new batch `[stack, env, time]`, whose storage is reused."""
         raise NotImplementedError
 
+    def before_collecting(self, frames: int) -> None:
+        """Called with the frames so far, for schedules."""
+        self.algo.before_collecting(self.policy, frames)
+
     def after_step(self) -> None:
         """Called after each gradient step."""
 
     def track(self, batch: TensorDict) -> None:
         """Update the statistics that observations are normalised with."""
         if self.policy.model.normalise:
+            frozen = {module for actor in self.policy.actors if actor.frozen for module in actor.modules()}
             for module in self.networks.modules():
-                if isinstance(module, Encoder | Actor):
+                if isinstance(module, Encoder | Actor) and module not in frozen:
                     module.track(batch)
 
     @torch.no_grad()
@@ -133,6 +139,15 @@ def take(sequences: TensorDictBase, index: Tensor) -> TensorDictBase:
         lambda x: x.flatten(0, 1).index_select(0, flat).unflatten(0, index.shape),
         batch_size=(*index.shape, length),
     )
+
+
+def with_noise(minibatch: TensorDictBase, rng: Random) -> TensorDictBase:
+    """Give a minibatch the key from which `minibatch_noise` makes a loss's random numbers."""
+    return minibatch.set("noise_key", rng.bits(1, 1).expand(minibatch.batch_size))
+
+
+def minibatch_noise(minibatch: TensorDictBase) -> Random:
+    return Random(minibatch["noise_key"][:, 0, 0])
 
 
 def turns_of(policy: Policy, group: Group, shift: int = 0) -> slice:

@@ -9,13 +9,16 @@ from pydantic import Field
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from marl.algorithms.base import Algorithm, Learner, take
+from marl.algorithms.base import Algorithm, Learner, take, with_noise
 from marl.envs.contract import Contract
 from marl.errors import UserError
 from marl.nets.encoder import Encoder
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.settings import Count, Natural
+
+Tau = Annotated[float, Field(gt=0, le=1)]
+"""How far target networks move to the trained ones at each gradient step."""
 
 
 class OffPolicy(Algorithm):
@@ -28,8 +31,7 @@ class OffPolicy(Algorithm):
     """Frames kept, for each seed. Every `last` checkpoint holds them."""
     warmup_frames: Natural = 2_000
     """Frames collected before the first update."""
-    tau: Annotated[float, Field(gt=0, le=1)] = 0.01
-    """How far target networks move to the trained ones at each gradient step."""
+    tau: Tau = 0.01
 
 
 class Replay:
@@ -79,12 +81,13 @@ class OffPolicyLearner(Learner):
     """A network called `target_x` follows the one called `x`.
 
     Recurrent networks start each sequence from the memory that was stored with it (Kapturowski et al. 2019).
-    A minibatch holds `noise_key`, from which `minibatch_noise` makes the loss's random numbers.
 
     Args:
         offline_encoders: those whose memory the rollout does not record.
         across_turns: whether the loss uses `until_next_turn`, which needs sequences that span the turns.
     """
+
+    algo: OffPolicy
 
     def __init__(
         self,
@@ -100,7 +103,6 @@ class OffPolicyLearner(Learner):
         if across_turns and self.contract.waits and not policy.model.cell:
             self.sequence_length = algo.steps
         self.offline_encoders = offline_encoders
-        self._settings = algo
         if algo.buffer_size < max(num_envs * algo.steps, algo.warmup_frames):
             raise UserError(
                 f"algo.buffer_size ({algo.buffer_size}) must hold at least one rollout, num_envs * algo.steps = "
@@ -112,19 +114,18 @@ class OffPolicyLearner(Learner):
         self._targets: list[Tensor] = [p for name in followed for p in self.networks[f"target_{name}"].parameters()]
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
-        algo, length = self._settings, self.sequence_length
+        algo, length = self.algo, self.sequence_length
         batch = batch.exclude(*(key for key in self.policy.extras if key[1:] != ("memory",)))
         self.track(batch)
         self.remember(batch, self.offline_encoders)
         self.replay.extend(self.sequences(batch))
         if len(self.replay) * length >= algo.warmup_frames:
             for _ in range(algo.updates):
-                minibatch = self.replay.sample(rng, -(-algo.batch_size // length))
-                yield minibatch.set("noise_key", rng.bits(1, 1).expand(minibatch.batch_size))
+                yield with_noise(self.replay.sample(rng, -(-algo.batch_size // length)), rng)
 
     @torch.no_grad()
     def after_step(self) -> None:
-        torch._foreach_lerp_(self._targets, self._sources, self._settings.tau)
+        torch._foreach_lerp_(self._targets, self._sources, self.algo.tau)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"replay": self.replay.state_dict()}
@@ -150,8 +151,3 @@ def until_next_turn(
     for t in reversed(range(len(futures) - 1)):
         futures[t] = torch.where(waits[:, :, t], reward[:, :, t + 1] + gamma * futures[t + 1], futures[t])
     return torch.stack(futures, 2)
-
-
-def minibatch_noise(minibatch: TensorDictBase) -> Random:
-    """Random numbers for a loss, one row per seed."""
-    return Random(minibatch["noise_key"][:, 0, 0])

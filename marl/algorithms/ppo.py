@@ -14,24 +14,23 @@ from torch import Tensor
 from torchrl.objectives.multiagent import MAPPOLoss
 from torchrl.objectives.value import MultiAgentGAE
 
-from marl.algorithms.base import Algorithm, Learner, agent_mean, at, spread, take, turns_of
+from marl.algorithms.base import Learner, agent_mean, at, spread, take, turns_of
+from marl.algorithms.biases import PolicyGradient
 from marl.errors import UserError
 from marl.nets.critics import CentralCritic, Critic, LocalCritics
 from marl.nets.normalisers import RunningMoments
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import Count, Fraction, NonNegative
+from marl.settings import Count, Fraction
 
 
-class MAPPO(Algorithm):
+class MAPPO(PolicyGradient):
     """PPO with a central critic."""
 
     epochs: Count = 4
     minibatches: Count = 4
     clip: Fraction = 0.2
     gae_lambda: Fraction = 0.9
-    entropy: NonNegative = 0.01
-    """The weight of the entropy bonus."""
     normalise_values: bool = True
     """Whether the critic predicts returns standardised by running statistics."""
 
@@ -67,23 +66,24 @@ class TeamPPOLoss(MAPPOLoss):
     `action_log_prob` and `active` without the last dimension.
     """
 
-    def __init__(self, policy: Policy, critic: Critic, clip: float, entropy: float) -> None:
+    def __init__(self, policy: Policy, critic: Critic, algo: MAPPO) -> None:
         # TorchRL's own normalisation of advantages and values would pool the seeds; the learner does both.
         super().__init__(
             policy,
             _Values(critic),
-            clip_epsilon=clip,
-            entropy_coeff=entropy,
+            clip_epsilon=algo.clip,
+            entropy_coeff=algo.entropy,
             loss_critic_type="l2",
             normalize_advantage=False,
             log_explained_variance=False,
             functional=False,
             reduction="none",
         )
+        self.algo = algo
         self.set_keys(sample_log_prob="action_log_prob")
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
-        log_prob, entropy = self._evaluate(minibatch)
+        log_prob, entropy, biases = self._evaluate(minibatch)
         minibatch = minibatch.copy().update({"new_log_prob": log_prob, "entropy": entropy})
         terms = super().forward(minibatch)
         active = minibatch["active"]
@@ -95,18 +95,21 @@ class TeamPPOLoss(MAPPOLoss):
             "entropy": agent_mean(entropy.detach(), active).mean(1),
             "kl": agent_mean(log_ratio.expm1() - log_ratio, active).mean(1),
         }
+        if biases:
+            out["loss_bias"] = torch.stack(biases).sum(0)
         return TensorDict(out, batch_size=minibatch.shape[:1])
 
-    def _evaluate(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def _evaluate(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor, list[Tensor]]:
         policy, length = self.actor_network, minibatch.shape[2]
-        log_probs, entropies = [], []
+        log_probs, entropies, biases = [], [], []
         for actor in policy.actors:
             steps = turns_of(policy, actor.group)
             own = at(minibatch.select(actor.group.name, "is_init"), steps)
             joint = actor(own)
             log_probs.append(spread(joint.log_prob(own), steps, length))
             entropies.append(spread(joint.entropy, steps, length))
-        return torch.where(minibatch["active"], torch.cat(log_probs, -1), 0), torch.cat(entropies, -1)
+            biases += self.algo.biases(policy.contract, actor, joint, own)
+        return torch.where(minibatch["active"], torch.cat(log_probs, -1), 0), torch.cat(entropies, -1), biases
 
     # TorchRL's hooks for a custom distribution. It only hands the "distribution" back to ask for its entropy.
     def _get_cur_log_prob(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor, bool]:
@@ -117,11 +120,12 @@ class TeamPPOLoss(MAPPOLoss):
 
 
 class PPOLearner(Learner):
+    algo: MAPPO
+
     def __init__(self, algo: MAPPO, rng: Random, policy: Policy, num_envs: int) -> None:
-        self.algo = algo
         self.critic = algo.critic(rng.fork("critic"), policy.contract, policy.model, with_actions=False)
         self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, decay=0.95)
-        loss = TeamPPOLoss(policy, self.critic, algo.clip, algo.entropy)
+        loss = TeamPPOLoss(policy, self.critic, algo)
         super().__init__(algo, policy, loss, {"critic": self.critic, "returns": self.returns})
         self.gae = MultiAgentGAE(gamma=algo.gamma, lmbda=algo.gae_lambda, value_network=None, device=rng.device)
         if algo.minibatches > (count := num_envs * algo.steps // self.sequence_length):

@@ -23,6 +23,7 @@ from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, u
 from marl.envs.contract import Contract
 from marl.envs.spaces import dotted
 from marl.nets.critics import LocalCritics
+from marl.nets.heads import Choice
 from marl.nets.mixers import MonotonicMixer, SumMixer
 from marl.nets.policy import Policy
 from marl.notices import tell
@@ -116,22 +117,31 @@ class _ValueLoss(LossModule):
             owners += [first + i for i in range(actor.group.n_agents) for _ in range(actor.noise_size)]
             first += actor.group.n_agents
         self.owner = torch.tensor(owners, device=device)
-        belongs = torch.eye(contract.n_agents, device=device)[self.owner]
-        self.to_agents = belongs / belongs.sum(0)
+        self.to_agents = torch.eye(contract.n_agents, device=device)[self.owner]
 
-    def columns(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
-        """Action values `[..., column, value]`, the actions taken, and the next step's values `[..., column]`."""
-        values, actions, futures = [], [], []
+    def columns(self, minibatch: TensorDictBase) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Action values `[..., column, value]`, the actions taken, each column's share in its agent's value (0 if
+        the agent waits), and the next step's values `[..., agent]`."""
+        values, actions, shares, futures = [], [], [], []
         for actor, target in zip(self.policy.actors, self.target_actors, strict=True):
-            heads = actor(minibatch).heads
+            name = actor.group.name
+            heads = [head.given(minibatch[head.space.key]) for head in actor(minibatch).heads]
             padded = [nn.functional.pad(head.scores, (0, self._width - head.space.n)) for head in heads]
             values.append(torch.cat(padded, -2).flatten(3, 4))
             actions.append(torch.cat([h.space.to_index(minibatch[h.space.key]) for h in heads], -1).flatten(3))
+            shares.append((_shares(heads) * minibatch[name, "active"].unsqueeze(-1)).flatten(3))
             with torch.no_grad():
-                pairs: Any = zip(actor.following(minibatch).heads, target.following(minibatch).heads, strict=True)
-                chosen = [judge.scores.gather(-1, own.scores.argmax(-1, keepdim=True)) for own, judge in pairs]
-                futures.append(torch.cat(chosen, -2).flatten(3))
-        return torch.cat(values, 3), torch.cat(actions, 3), torch.cat(futures, 3)
+                best = actor.following(minibatch).mode()
+                judges = [head.given(best[head.space.key]) for head in target.following(minibatch).heads]
+                chosen = [h.scores.gather(-1, h.space.to_index(best[h.space.key]).unsqueeze(-1)) for h in judges]
+                future = (torch.cat(chosen, -2).squeeze(-1) * _shares(judges)).sum(-1)
+                futures.append(torch.where(minibatch["next", name, "active"], future, 0))
+        return torch.cat(values, 3), torch.cat(actions, 3), torch.cat(shares, 3), torch.cat(futures, 3)
+
+
+def _shares(heads: list[Choice]) -> Tensor:
+    weights = torch.cat([head.weights for head in heads], -1)
+    return weights / weights.sum(-1, keepdim=True)
 
 
 class IQLLoss(_ValueLoss):
@@ -150,17 +160,16 @@ class IQLLoss(_ValueLoss):
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         contract, gamma = self.policy.contract, self.algo.gamma
-        values, actions, future = self.columns(minibatch)
+        values, actions, shares, future = self.columns(minibatch)
         active, reward = contract.team(minibatch, "active"), contract.team(minibatch["next"], "reward")
         terminated, acts_next = contract.terminated(minibatch), contract.team(minibatch["next"], "active")
-        future = (future * acts_next[..., self.owner]) @ self.to_agents
         for critic in self.target_waiting:
             future = torch.where(acts_next, future, critic(critic.perceive_next(minibatch)))
         future = until_next_turn(contract, minibatch, reward, future.masked_fill(terminated, 0), gamma)
         after = {"action_value": future, "reward": reward, "done": terminated, "terminated": terminated}
         after = {name: x[..., self.owner, None] for name, x in after.items()}
         errors = self.dqn(TensorDict({"action_value": values, "action": actions, "next": after}, minibatch.batch_size))
-        out = {"loss_q": agent_mean(errors["loss"], active[..., self.owner]).mean(1)}
+        out = {"loss_q": agent_mean(errors["loss"], shares > 0).mean(1)}
         for critic in self.waiting:
             error = (critic(critic.perceive(minibatch)) - (reward + gamma * future)).square()
             out["loss_waiting"] = agent_mean(error, ~active).mean(1)
@@ -181,7 +190,7 @@ class MixerLoss(_ValueLoss):
             TensorDictModule(_best, in_keys=["action_value"], out_keys=["local_value"]),
             TensorDictModule(
                 functools.partial(_mix, self.to_agents, mixer.mix),
-                in_keys=["local_value", "active", "weights"],
+                in_keys=["local_value", "shares", "weights"],
                 out_keys=["chosen_action_value"],
             ),
             action_space="categorical",
@@ -192,9 +201,8 @@ class MixerLoss(_ValueLoss):
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         contract, after = self.policy.contract, minibatch["next"]
-        values, actions, future = self.columns(minibatch)
+        values, actions, shares, future = self.columns(minibatch)
         active, reward = contract.team(minibatch, "active"), contract.team(after, "reward").mean(-1, keepdim=True)
-        future = (future * contract.team(after, "active")[..., self.owner]) @ self.to_agents
         future = self.mixer.mix(future, self.target_mixer(minibatch, following=True)).masked_fill(
             after["terminated"], 0
         )
@@ -205,7 +213,7 @@ class MixerLoss(_ValueLoss):
         data = {
             "action_value": values,
             "action": actions,
-            "active": active[..., self.owner],
+            "shares": shares,
             "weights": self.mixer(minibatch),
             ("next", "action_value"): future.unsqueeze(-1),
             ("next", "reward"): reward,
@@ -216,6 +224,6 @@ class MixerLoss(_ValueLoss):
         return TensorDict({"loss_q": loss}, batch_size=minibatch.shape[:1])
 
 
-def _mix(to_agents: Tensor, mix: Any, local: Tensor, active: Tensor | None, weights: Tensor | None) -> Tensor:
+def _mix(to_agents: Tensor, mix: Any, local: Tensor, shares: Tensor | None, weights: Tensor | None) -> Tensor:
     local = local.squeeze(-1)
-    return local if active is None else mix((local * active) @ to_agents, weights)
+    return local if shares is None else mix((local * shares) @ to_agents, weights)

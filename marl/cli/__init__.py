@@ -46,6 +46,12 @@ def parser() -> argparse.ArgumentParser:
     of_table.add_argument("--eos", metavar="SYMBOL", help="the symbol that ends a message; default: none")
     of_table.add_argument("--symbols", choices=["words", "characters"], help="what one symbol of a message is")
 
+    cross = command("crossplay", "play every run's speaker with every run's listener")
+    cross.add_argument("runs", nargs="+", metavar="DIR", help="run folders, or folders of seeds")
+    cross.add_argument("--checkpoint", choices=["best", "last"], default="best")
+    cross.add_argument("--episodes", type=int, metavar="N")
+    cross.add_argument("--json", action="store_true", help="print one JSON object")
+
     command("check", "check an env, and a policy built for it", "as for train, for example task=my_game.py")
     command("new", "write a starter game, its config and a test here").add_argument("name", metavar="NAME")
     command("list", "show tasks, algorithms and models, and which combine")

@@ -19,6 +19,7 @@ from marl.errors import UserError
 from marl.runs.console import format_scores
 from marl.starter import write_starter
 from marl.training import checkup, launch
+from marl.training.crossplay import crossplay
 
 
 def run_train(arguments: Namespace) -> None:
@@ -49,6 +50,21 @@ def run_eval(arguments: Namespace) -> None:
         policy = api.load(arguments.run, arguments.checkpoint, arguments.device)
         scores = api.evaluate(policy, arguments.episodes, seed=arguments.seed, intervene=arguments.intervene)
     print(json.dumps(scores) if arguments.json else f"{scores['episodes']:,} episodes: {format_scores(scores)}")
+
+
+def run_crossplay(arguments: Namespace) -> None:
+    add_import_path(Path.cwd())
+    with contextlib.redirect_stdout(sys.stderr):
+        result = crossplay(arguments.runs, arguments.checkpoint, arguments.episodes)
+    if arguments.json:
+        print(json.dumps(result))
+        return
+    name = "success" if "success" in result else "return"
+    print(f"{name} of the row's first group with the column's other agents, on {result['episodes']:,} episodes")
+    print("    " + "".join(f"{i:9}" for i in range(len(result["runs"]))))
+    for i, (run, row) in enumerate(zip(result["runs"], result[name]["matrix"], strict=True)):
+        print(f"{i:4}" + "".join(f"{x:9.3f}" for x in row) + f"  {run}")
+    print(f"self-play {result[name]['self_play']:.3f}, cross-play {result[name]['cross_play']:.3f}")
 
 
 def run_check(arguments: Namespace) -> int:

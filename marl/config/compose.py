@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from marl.config.choices import CONF, GROUPS, resolve_choice
 from marl.config.targets import add_import_path, locate
 from marl.errors import UserError
-from marl.games.referential import Referential
+from marl.games.objects import Objects
 from marl.notices import tell
 
 
@@ -67,7 +67,7 @@ def _anchor_data(task: Any, start: Path) -> None:
     """With hydra.job.chdir, a relative path still means what it did where the user typed it."""
     if isinstance(task, dict) and isinstance(task.get("path"), str) and isinstance(task.get("_target_"), str):
         target = locate(task["_target_"])
-        if isinstance(target, type) and issubclass(target, Referential):
+        if isinstance(target, type) and issubclass(target, Objects):
             task["path"] = str(start / Path(task["path"]).expanduser())
 
 

@@ -1,5 +1,6 @@
 """The whole config of a run, typed. This needs no Hydra."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any, Literal
@@ -8,8 +9,13 @@ from pydantic import Field
 
 from marl.algorithms.base import Algorithm
 from marl.config import targets
+from marl.config.population import PopulationConfig
+from marl.envs.channel import Channel
+from marl.envs.channel_transform import SourceWithChannel
+from marl.envs.game import Game
 from marl.envs.guard import GuardMode
 from marl.envs.tasks import Factory, Task
+from marl.envs.wrappers import Population, WithChannel, Wrapper
 from marl.errors import UserError
 from marl.nets.models import MLP
 from marl.runs.loggers import Local
@@ -48,6 +54,9 @@ class RunConfig(Settings):
     guard: GuardMode = "strict"
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    channel: Any = None
+    """Adds a channel between all agents, if any of its keys is set."""
+    population: PopulationConfig = field(default_factory=PopulationConfig)
     run_dir: str | None = None
     """By default a new folder under `runs/`."""
     progress: bool = True
@@ -62,22 +71,22 @@ class RunConfig(Settings):
     def from_dict(cls, config: Mapping[str, Any]) -> "RunConfig":
         options = {key: value for key, value in config.items() if key != "import_path"}
         options |= {section: build_section(config, section) for section in _KINDS}
-        for name, kind in (("eval", EvalConfig), ("checkpoint", CheckpointConfig)):
-            if not isinstance(node := config.get(name, {}), Mapping):
-                raise UserError(f"{name} is a section; set a key in it, such as {name}.every={node}.")
-            options[name] = targets.configure(kind, node, name)
+        options |= {name: _section(config, name) for name in _SECTIONS}
+        if "steps" not in config["algo"] and isinstance(task := options["task"], Game) and task.turns:
+            options["algo"].steps += -options["algo"].steps % len(task.turns)
         if type(options.get("run_dir")) is int:
             options["run_dir"] = str(options["run_dir"])
         return targets.configure(cls, options, "")
 
     def to_dict(self) -> dict[str, Any]:
-        config = targets.options_of(self)
-        config |= {"eval": targets.options_of(self.eval), "checkpoint": targets.options_of(self.checkpoint)}
+        config = targets.options_of(dataclasses.replace(self, task=None))
+        config |= {name: targets.options_of(own) for name in _SECTIONS if (own := getattr(self, name))}
         config["task"] = describe_task(self.task)
         modules = [*targets.targets_in(config), *getattr(self.task, "imports", ())]
         return config | {"import_path": targets.import_roots(modules)}
 
 
+_SECTIONS = {"eval": EvalConfig, "checkpoint": CheckpointConfig, "channel": Channel, "population": PopulationConfig}
 _KINDS: dict[str, tuple[Any, str]] = {
     "task": (Task, "a marl.Game, an EnvBase class or a function that builds one"),
     "algo": (Algorithm, "a marl.Algorithm"),
@@ -92,12 +101,37 @@ def build_section(config: Mapping[str, Any], section: str) -> Any:
         targets.add_import_path(folder)
     built = targets.build(config.get(section), section)
     if section == "task" and not isinstance(built, Settings):
-        return Factory(build=built)
+        built = Factory(build=built)
     kind, words = _KINDS[section]
     if not isinstance(built, kind):
         raise UserError(f"{section}._target_ must name {words}, but is {config[section]['_target_']}.")
-    return built
+    return wrap_task(built, config) if section == "task" else built
+
+
+def _section(config: Mapping[str, Any], name: str) -> Any:
+    node = config.get(name)
+    if node is None and name == "channel":
+        return None
+    if not isinstance(node := {} if node is None else node, Mapping):
+        first = dataclasses.fields(_SECTIONS[name])[0].name
+        raise UserError(f"{name} is a section; set a key in it, such as {name}.{first}={node}.")
+    return targets.configure(_SECTIONS[name], node, name)
+
+
+def wrap_task(task: Any, config: Mapping[str, Any]) -> Any:
+    """The task with the config's channel and population."""
+    task, channel, sizes = _bare(task), _section(config, "channel"), _section(config, "population").sizes
+    if channel:
+        task = (WithChannel if isinstance(task, Game) else SourceWithChannel)(inner=task, channel=channel)
+    if sizes and not isinstance(task, Game):
+        raise UserError("population.sizes works on games only, as it stacks their agents.")
+    return Population(inner=task, sizes=sizes) if sizes else task
+
+
+def _bare(task: Any) -> Any:
+    return _bare(task.inner) if isinstance(task, Wrapper | SourceWithChannel) else task
 
 
 def describe_task(task: Any) -> Any:
+    task = _bare(task)
     return targets.describe(task.build if isinstance(task, Factory) else task)

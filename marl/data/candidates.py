@@ -51,7 +51,7 @@ class Zipf:
         scales = (n - torch.arange(n)) / law.flip(0).cumsum(0).flip(0)[:n]
         included = (law * scales.max()).clamp(max=0.999)
         # Drawing one by one with these weights gives about those chances (Rosén's approximation).
-        weights = -torch.log1p(-included)
+        weights = law if n == 1 else -torch.log1p(-included)
         # Whole numbers keep the draws exact, and the same on every device.
         self._weights = (weights / weights.sum() * 2**40).ceil().long().to(device)
         self._ends = self._weights.cumsum(0)

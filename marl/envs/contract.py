@@ -57,8 +57,29 @@ class Action:
 
 
 @dataclass(frozen=True)
+class Link:
+    """A channel's route: the observation `heard` shows the latest message that an agent sent as one of `said`.
+
+    Which agent is in the group's `heard_from`: an index over the agents of `said`, or -1 for none. Without
+    it, the first.
+    """
+
+    heard: Key
+    said: tuple[Key, ...]
+    eos: bool = False
+    noise: float = 0.0
+    length_cost: float = 0.0
+
+
+@dataclass(frozen=True)
 class Group:
-    """Agents that share their specs. The `_key` fields are places in the env."""
+    """Agents that share their specs. The `_key` fields are places in the env.
+
+    Attributes:
+        answer: the action whose right value the env gives, as the group's `answer`; -1 where there is none.
+        notes: entries for losses, which no network sees: `answer` and `heard_from`.
+        memory, shared: false where the game denies the agents memory, or common weights.
+    """
 
     name: str
     n_agents: int
@@ -67,6 +88,10 @@ class Group:
     reward_key: Key
     active_key: Key | None = None
     terminated_key: Key | None = None
+    answer: Key | None = None
+    notes: tuple[Space, ...] = ()
+    memory: bool = True
+    shared: bool = True
 
     @property
     def inputs(self) -> tuple[Space, ...]:
@@ -90,6 +115,7 @@ class Contract:
     has_success: bool = False
     turns: tuple[str, ...] = ()
     messages: tuple[Key, ...] = ()
+    links: tuple[Link, ...] = ()
     waits: bool = False
     unused: tuple[Key, ...] = ()
 
@@ -183,6 +209,8 @@ class Contract:
         data |= {("next", *key): value for key, value in self.read_outcome(rollout["next"], lead).items()}
         for group, action in self.actions():
             data[action.space.key] = _read(rollout, action.space, (*lead, group.n_agents))
+        for group in self.groups:
+            data |= {space.key: _read(rollout, space, (*lead, group.n_agents)) for space in group.notes}
         for key in extras:
             data[key] = rollout[key].reshape(*lead, *rollout[key].shape[rollout.ndim :])
         return TensorDict({key: value.contiguous() for key, value in data.items()}, batch_size=lead)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
+from marl.envs.contract import Link
 from marl.randomness import Random
 from marl.settings import BadSetting, Count, Settings
 
@@ -22,11 +23,18 @@ ByGroup = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Agents:
-    """A group of `n` alike agents. The specs describe one agent in one env."""
+    """A group of `n` alike agents. The specs describe one agent in one env.
+
+    Attributes:
+        memory: if false, the agents have no memory, whatever the model.
+        shared: if false, each has weights of its own, whatever the model.
+    """
 
     observation: Specs
     action: Specs
     n: int = 1
+    memory: bool = True
+    shared: bool = True
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,18 @@ class Game(Settings):
         """Booleans `[env, agent]` for the groups whose agents sometimes wait or are gone."""
         return {}
 
+    def links(self) -> Sequence[Link]:
+        """Which observations show which messages; see `Channel.link`. Speakers, listeners and gradients follow it."""
+        return ()
+
+    def heard_from(self, state: State) -> ByGroup:
+        """Where several agents speak on a link: whose message each agent is hearing, `[env, agent]`, or -1."""
+        return {}
+
+    def answers(self, state: State) -> ByGroup:
+        """The right value of one action, or -1, for algorithms that learn with supervision. No network sees it."""
+        return {}
+
     def global_spec(self) -> Specs | None:
         """The spec of `global_state`. Without one, a central critic sees every agent's observation."""
         return None
@@ -118,7 +138,10 @@ class Game(Settings):
         return {}
 
     def meaning(self, state: State) -> Tensor | None:
-        """What the speaker has to convey: indices into the values of `attributes`, `[env, attribute]`."""
+        """What the speaker has to convey: indices into the values of `attributes`, `[env, attribute]`.
+
+        If each speaker has a meaning of its own, `[env, agent, attribute]`.
+        """
         return None
 
     def describe(self, state: State) -> list[str]:

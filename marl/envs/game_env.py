@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from marl.envs.contract import RESERVED
@@ -15,7 +15,7 @@ from marl.envs.game import Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
 from marl.envs.layout import flag, set_specs, to_tensordict
 from marl.envs.random_play import act_at_random
-from marl.envs.spaces import Data, Key, dotted, dtype_name, nest
+from marl.envs.spaces import Data, Key, dotted, dtype_name, nest, unnest
 from marl.envs.spec_reader import read_contract
 from marl.errors import UserError
 from marl.randomness import Random
@@ -43,9 +43,11 @@ class GameEnv(EnvBase):
                 raise UserError(f"{type(game).__name__} has no `{method}`. A game needs specs, reset, step, observe.")
         self.game = copy.copy(game)
         self.game.prepare(self.device, split)
-        self.turns, self.messages = game.turns, game.messages
+        game = self.game
+        self.turns, self.messages, self.links = game.turns, game.messages, game.links()
         self._groups = dict(self.game.specs())
         self._sizes = {name: group.n for name, group in self._groups.items()}
+        self.traits = {name: {"memory": group.memory, "shared": group.shared} for name, group in self._groups.items()}
         if clash := RESERVED & set(self._groups):
             raise UserError(f"A group cannot be called {sorted(clash)}: batches use that key. Rename it.")
         if strangers := set(game.turns) - set(self._groups):
@@ -96,12 +98,9 @@ class GameEnv(EnvBase):
         """Everything in the observation spec, for the current state."""
         game, state = self.game, self.state
         seen: Data = {("is_init",): (self._t == 0)[:, None]}
-        for heading, by_group in (
-            ("observation", game.observe(state)),
-            ("action_mask", game.action_mask(state)),
-        ):
+        for heading, by_group in (("observation", game.observe(state)), *self._optional().items()):
             for name, value in by_group.items():
-                seen |= _flatten(value, (name, heading))
+                seen |= unnest(value, (name, heading))
         for name, active in (self._always | dict(game.active(state))).items():
             seen[name, "active"] = active
         if self.turns:
@@ -109,7 +108,7 @@ class GameEnv(EnvBase):
             for name, on_turn in self._on_turn.items():
                 seen[name, "active"] = seen[name, "active"] & on_turn[phase]
         if self._has_global_state:
-            seen |= _flatten(game.global_state(state), ("state",))
+            seen |= unnest(game.global_state(state), ("state",))
         if (success := game.success(state)) is not None:
             seen["success",] = success.float()[:, None]
         if seen.keys() != self._layout.keys():
@@ -145,6 +144,15 @@ class GameEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         outcome = self.advance(admit_step(self.guard, tensordict, self.look()))
         return self._wrap(outcome | self.look())
+
+    def _optional(self) -> dict[str, Mapping[str, Any]]:
+        """The entries of a group that need no spec."""
+        game, state = self.game, self.state
+        return {
+            "action_mask": game.action_mask(state),
+            "answer": game.answers(state),
+            "heard_from": game.heard_from(state),
+        }
 
     def _wrap(self, data: Data) -> TensorDict:
         # Copies, because TorchRL writes into these tensors on a partial reset and they may be the state's own.
@@ -182,28 +190,27 @@ class GameEnv(EnvBase):
 
     def _make_specs(self) -> None:
         game = self.game
-        masks = {key: flag(*mask.shape[2:]) for key, mask in _flatten(game.action_mask(self.state), ()).items()}
         observed: dict[str, Any] = {"is_init": flag(1)}
         for name, group in self._groups.items():
-            own = {("action_mask", *key[1:]): spec for key, spec in masks.items() if key[0] == name}
-            observed[name] = {"observation": group.observation, "active": flag(), **nest(own)}
+            optional = {
+                key: flag(*value.shape[2:])
+                if heading == "action_mask"
+                else Unbounded(value.shape[2:], dtype=torch.int64)
+                for heading, by_group in self._optional().items()
+                for key, value in unnest(by_group.get(name, {}), (heading,)).items()
+            }
+            observed[name] = {"observation": group.observation, "active": flag(), **nest(optional)}
         self._has_global_state = (global_spec := game.global_spec()) is not None
         if global_spec is not None:
             observed["state"] = global_spec
         if game.success(self.state) is not None:
             observed["success"] = Unbounded(1)
         set_specs(self, self._sizes, observed, {name: group.action for name, group in self._groups.items()})
-        self._layout = {key: (spec.shape, spec.dtype) for key, spec in _flatten(self.observation_spec, ()).items()}
+        self._layout = {key: (spec.shape, spec.dtype) for key, spec in unnest(self.observation_spec, ()).items()}
         self._on_turn = {
             name: torch.tensor([turn == name for turn in self.turns], device=self.device) for name in self._groups
         }
         self.waits = bool(self.turns or game.active(self.state))
-
-
-def _flatten(value: Any, key: Key) -> dict[Key, Any]:
-    if not isinstance(value, Mapping | Composite):
-        return {key: value}
-    return {k: leaf for name, child in value.items() for k, leaf in _flatten(child, (*key, name)).items()}
 
 
 def _require(name: str | Key, value: Any, shape: torch.Size, dtype: torch.dtype, source: str = "expected") -> None:

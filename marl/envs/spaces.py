@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, Unbounded
 
 from marl.errors import UserError
 
@@ -17,8 +17,25 @@ Data = dict[Key, Tensor]
 """Tensors under the keys that they have in a TensorDict, without its bookkeeping."""
 
 
+EOS = 0
+"""The symbol that ends a message of variable length."""
+
+
+def sent(message: Tensor) -> Tensor:
+    """Which symbols of `message[..., symbol]` are sent: those up to its end, and the end itself."""
+    ends = message == EOS
+    return ends.cumsum(-1) == ends
+
+
 def dotted(key: Key) -> str:
     return ".".join(key)
+
+
+def unnest(value: Any, key: Key) -> dict[Key, Any]:
+    """The inverse of `nest`, with `key` in front."""
+    if not isinstance(value, Mapping | Composite):
+        return {key: value}
+    return {k: leaf for name, child in value.items() for k, leaf in unnest(child, (*key, name)).items()}
 
 
 def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
@@ -48,6 +65,7 @@ class Space:
         kind: `category` values are names, `integer` values are counts, `one_hot` marks a choice along the
             last dimension.
         low, high: inclusive bounds, one for all components or one each; empty if there are none.
+        message: whether the last dimension is a message on a channel, and of which kind of length.
     """
 
     key: Key
@@ -58,6 +76,7 @@ class Space:
     dtype_name: str
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    message: Literal["", "fixed", "eos"] = field(default="", compare=False)
 
     @classmethod
     def from_spec(cls, spec: object, key: Key, env_key: Key, batch_dims: int, agent_dims: int = 0) -> "Space":
@@ -160,6 +179,11 @@ class Space:
         if self.kind == "one_hot":
             return one_hot(index, self.n, self.dtype)
         return (index + self.bounds(index.device)[0] if any(self.low) else index).to(self.dtype)
+
+    def symbols(self, message: Tensor) -> Tensor:
+        """Messages as one-hot rows `[..., symbol, value]`, which are zero after the end."""
+        rows = one_hot(message.long(), self.n)
+        return rows * sent(message).unsqueeze(-1) if self.message == "eos" else rows
 
     def idle(self, device: torch.device) -> Tensor:
         """The placeholder for no action: the first value, or the nearest to zero."""

@@ -1,5 +1,6 @@
 """Reading the contract from an env's specs, and refusing specs that no network can serve."""
 
+import dataclasses
 import inspect
 import math
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torchrl.data import Composite, MultiOneHot
 from torchrl.envs import EnvBase, TransformedEnv
 
-from marl.envs.contract import Action, Contract, Group
+from marl.envs.contract import Action, Contract, Group, Link
 from marl.envs.spaces import Key, Space, dotted
 from marl.errors import UserError
 
@@ -16,7 +17,18 @@ UNGROUPED = "agent"
 MAX_CHOICES = 65_536
 """The most values one component of a discrete action may have."""
 
-_BOOKKEEPING = {"info", "active", "mask", "left", "success", "is_init", "step_count", "episode_reward"}
+_BOOKKEEPING = {
+    "info",
+    "active",
+    "mask",
+    "left",
+    "success",
+    "is_init",
+    "step_count",
+    "episode_reward",
+    "answer",
+    "heard_from",
+}
 _NOT_OBSERVED = _BOOKKEEPING | {"state"}
 
 
@@ -30,7 +42,13 @@ def read_contract(env: EnvBase) -> Contract:
             f"The actions {sorted(set(acted.keys()) - set(names))} belong to no group, while {names} are "
             "groups. Give every group a Composite of the same name in the action and observation specs."
         )
-    groups = tuple(_read_group(env, root) for root in [(name,) for name in names] or [()])
+    links = tuple(_declared(env, "links", ()))
+    groups = tuple(_linked(_read_group(env, root), links) for root in [(name,) for name in names] or [()])
+    on_a_channel = {
+        s.key for group in groups for s in (*group.observations, *(a.space for a in group.actions)) if s.message
+    }
+    if missing := {key for link in links for key in (link.heard, *link.said)} - on_a_channel:
+        raise UserError(f"links names {dotted(min(missing))}, which is no observation or action with a message spec.")
     leaves = dict(_leaves(observed))
     state = tuple(Space.from_spec(leaves[key], key, key, len(env.batch_size)) for key in leaves if key[0] == "state")
     used = {space.env_key for space in state} | {space.env_key for group in groups for space in group.inputs}
@@ -44,9 +62,21 @@ def read_contract(env: EnvBase) -> Contract:
         has_success="success" in observed,
         turns=tuple(_declared(env, "turns", ())),
         messages=tuple(actions[name] for name in messages),
+        links=links,
         waits=_declared(env, "waits", any(group.active_key for group in groups)),
         unused=tuple(key for key in leaves if key not in used and not _BOOKKEEPING & set(key[:2])),
     )
+
+
+def _linked(group: Group, links: tuple[Link, ...]) -> Group:
+    kinds: dict[Key, Any] = {key: "eos" if link.eos else "fixed" for link in links for key in (link.heard, *link.said)}
+
+    def marked(space: Space) -> Space:
+        fits = space.kind == "category" and space.shape and len(space.high) == 1
+        return dataclasses.replace(space, message=kinds[space.key]) if fits and space.key in kinds else space
+
+    actions = tuple(Action(marked(action.space), action.mask) for action in group.actions)
+    return dataclasses.replace(group, observations=tuple(map(marked, group.observations)), actions=actions)
 
 
 def _declared(env: EnvBase, name: str, default: Any) -> Any:
@@ -86,9 +116,8 @@ def _read_group(env: EnvBase, root: Key) -> Group:
 
     seen = dict(_leaves(observed))
     mask_names = {f"{key}_mask" for key in list(acted.keys())} | {"action_mask"}
-    observations = spaces(
-        [(key, spec) for key, spec in seen.items() if key[0] not in _NOT_OBSERVED | mask_names], "observation"
-    )
+    visible = [(key, spec) for key, spec in seen.items() if key[0] not in _NOT_OBSERVED | mask_names]
+    observations = spaces(visible, "observation")
     if not observations:
         raise UserError(f"The group '{name}' observes nothing. Add {(*root, 'observation')} to the specs.")
     masks = spaces([(key, spec) for key, spec in seen.items() if key[0] in mask_names], "action_mask")
@@ -118,6 +147,15 @@ def _read_group(env: EnvBase, root: Key) -> Group:
             f"{dotted(active_key)} says which agents act, so it needs one value for each of the {n_agents}. If it "
             "marks legal actions, call it 'action_mask'; if it is an observation, give it another name."
         )
+    notes = {
+        key: Space.from_spec(spec, (name, *key), (*root, *key), batch_dims, len(agent_shape))
+        for key, spec in seen.items()
+        if key[0] in ("answer", "heard_from")
+    }
+    answers = [(name, "action", *key[1:]) for key in notes if key[0] == "answer"]
+    fitting = [a.space.key for a in actions if a.space.kind == "category" and [a.space.key] == answers]
+    if answers and not fitting:
+        raise UserError(f"'{name}' can have a right answer for one Categorical action, nested as that action is.")
     return Group(
         name,
         n_agents,
@@ -126,6 +164,9 @@ def _read_group(env: EnvBase, root: Key) -> Group:
         reward_key,
         active_key=active_key,
         terminated_key=next(iter(exits), None),
+        answer=next(iter(fitting), None),
+        notes=tuple(notes.values()),
+        **_declared(env, "traits", {}).get(name, {}),
     )
 
 

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from marl.envs.contract import Action, Group
 from marl.envs.spaces import Space
 from marl.nets.encoder import Batch, Encoder
-from marl.nets.heads import Joint, Style, head_size, make_head
+from marl.nets.heads import Head, Joint, Style, choice_kind, head_size, make_head
 from marl.nets.models import MLP
 from marl.nets.senses import Vector
+from marl.nets.speakers import Utterance, speaker_for
 from marl.nets.stacking import Linear, Perceptron, fold, unfold
 from marl.randomness import Random
 
@@ -25,21 +26,28 @@ class Actor(nn.Module):
         super().__init__()
         self.group = group
         self.style = style
+        self.frozen = False
+        """Whether it acts greedily and does not learn."""
         self.noise_size = sum(action.space.components for action in group.actions)
         candidates = next((space for space in group.observations if space.key[-1] == "candidates"), None)
-        self.points = [model.encoder is None and _can_point(action, candidates) for action in group.actions]
+        self.points = [
+            model.encoder is None and not action.space.message and _can_point(action, candidates)
+            for action in group.actions
+        ]
         # The query needs no view of the candidates, unless there is nothing else to see.
         others = [space for space in group.observations if space is not candidates]
         observed = others if all(self.points) and others else group.observations
-        self.encoder = Encoder(rng, [(observed, group.n_agents)], model, (group.name, "memory"), team=False)
+        self.encoder = Encoder(rng, [(observed, group.n_agents)], model, (group.name, "memory"), group)
         members = self.encoder.rng
+        self._speakers = [speaker_for(members, action.space, model) for action in group.actions]
+        self.speakers = nn.ModuleList(filter(None, self._speakers))
         self._sizes = [
-            model.embedding if points else head_size(action.space, style)
-            for action, points in zip(group.actions, self.points, strict=True)
+            speaker.context_size if speaker else model.embedding if points else head_size(action.space, style)
+            for action, points, speaker in zip(group.actions, self.points, self._speakers, strict=True)
         ]
-        # Small first outputs make the first policy close to uniform.
-        sizes = (self.encoder.n_out, *model.hidden, sum(self._sizes))
-        self.body = Perceptron(members, sizes, model.activation, last_gain=0.1)
+        # Small first outputs make the first policy close to uniform. A speaker's context is not yet an output.
+        gain = 1.0 if self.speakers and model.speaker != "mlp" else 0.1
+        self.body = Perceptron(members, (self.encoder.n_out, *model.hidden, sum(self._sizes)), model.activation, gain)
         if candidates is not None and any(self.points):
             self.candidates = Vector(members, candidates, model, keep=1)
             # One layer is enough: a second, linear one would only repeat the last layer of the query.
@@ -55,11 +63,16 @@ class Actor(nn.Module):
 
     def distribution(self, features: Tensor, data: Batch) -> Joint:
         outputs = self.body(features).split(self._sizes, -1)
-        heads = []
-        for action, points, raw in zip(self.group.actions, self.points, outputs, strict=True):
+        heads: list[Head] = []
+        copies = self.encoder.copies
+        for action, points, speaker, raw in zip(self.group.actions, self.points, self._speakers, outputs, strict=True):
+            if speaker:
+                kind = choice_kind(action.space, self.style)
+                heads.append(Utterance(action.space, raw, action.legal(data), speaker, copies, kind))
+                continue
             if points:
                 raw = self._match(raw, self.candidates(self._candidates(data)))
-            heads.append(make_head(action, unfold(raw, self.encoder.copies), data, self.style))
+            heads.append(make_head(action, unfold(raw, copies), data, self.style))
         return Joint(heads)
 
     def track(self, batch: Batch) -> None:

@@ -42,7 +42,7 @@ def team_encoder(rng: Random, contract: Contract, model: MLP, name: str) -> Enco
     groups = contract.groups
     inputs = [(contract.state, 0)] if contract.state else [(g.observations, g.n_agents) for g in groups]
     inputs += [((_active(group),), group.n_agents) for group in groups]
-    return Encoder(rng, inputs, model, ("critic_memory", name), team=True)
+    return Encoder(rng, inputs, model, ("critic_memory", name), None)
 
 
 class Critic(nn.Module):
@@ -103,7 +103,7 @@ class LocalCritics(Critic):
                 [(group.observations, group.n_agents), ((_active(group),), group.n_agents)],
                 model,
                 ("critic_memory", name, group.name),
-                team=False,
+                group,
             )
             for group in contract.groups
         ]

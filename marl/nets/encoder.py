@@ -7,10 +7,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from marl.envs.contract import Group
 from marl.envs.spaces import Data, Key, Space
+from marl.nets.listeners import listener_for
 from marl.nets.memory import Memory
 from marl.nets.models import GRU, MLP
-from marl.nets.senses import Sense, senses_for
+from marl.nets.senses import Custom, Entities, Image, Sense, Vector
 from marl.nets.stacking import fold, unfold
 from marl.randomness import Random
 
@@ -24,7 +26,7 @@ class Encoder(nn.Module):
         rng: one row per seed.
         inputs: observations, each with the number of agents that have it; 0 for the global state.
         memory_key: where a batch holds the state that each step started from.
-        team: whether all inputs go into one vector, as if for a single agent who sees everything.
+        group: whose encoder it is. With None, all inputs go into one vector, as if for an agent who sees all.
     """
 
     def __init__(
@@ -33,13 +35,13 @@ class Encoder(nn.Module):
         inputs: Sequence[tuple[Sequence[Space], int]],
         model: MLP,
         memory_key: Key,
-        team: bool,
+        group: Group | None,
     ) -> None:
         super().__init__()
-        self.team = team
+        self.team = team = group is None
         self.memory_key = memory_key
         self.n_agents = 1 if team else inputs[0][1]
-        self.copies = 1 if model.share_parameters else self.n_agents
+        self.copies = 1 if model.share_parameters and (group is None or group.shared) else self.n_agents
         self.rng = rng.split(self.copies)
         """One row per member, for the layers that follow this encoder."""
         senses = [(sense, n) for spaces, n in inputs if spaces for sense in senses_for(self.rng, spaces, model)]
@@ -50,7 +52,7 @@ class Encoder(nn.Module):
         self.register_buffer("ids", torch.eye(self.n_agents, device=rng.device) if with_id else None, persistent=False)
         self.n_out += self.n_agents * with_id
         self.memory: Memory | None = None
-        if isinstance(model, GRU):
+        if isinstance(model, GRU) and (group is None or group.memory):
             self.memory = Memory(self.rng, self.n_out, model.memory_size, str(model.cell))
             self.n_out += model.memory_size
 
@@ -113,3 +115,26 @@ class Encoder(nn.Module):
     def _with_memory(self, x: Tensor, state: Tensor) -> Tensor:
         assert self.memory is not None
         return torch.cat([x, state[..., : self.memory.size]], -1)
+
+
+def senses_for(rng: Random, spaces: Sequence[Space], model: MLP) -> list[Sense]:
+    """Encoders for the leaves of one observation, or of the global state."""
+    if model.encoder is not None and spaces[0].key[1:2] == ("observation",):
+        others = [space for space in spaces if not space.message]
+        own: list[Sense] = [Custom(rng, others, model)] if others else []
+        return own + [listener_for(rng, space, model) for space in spaces if space.message]
+    by_key = {space.key: space for space in spaces}
+    senses: list[Sense] = []
+    for space in spaces:
+        *parent, name = space.key
+        if space.message:
+            senses.append(listener_for(rng, space, model))
+        elif name.endswith("entities"):
+            senses.append(Entities(rng, space, by_key.get((*parent, f"{name}_mask")), model))
+        elif name.endswith("entities_mask") and (*parent, name.removesuffix("_mask")) in by_key:
+            continue
+        elif len(space.shape) == 3 and space.kind != "one_hot" and (space.kind != "category" or space.n == 2):
+            senses.append(Image(rng, space, model))
+        else:
+            senses.append(Vector(rng, space, model))
+    return senses

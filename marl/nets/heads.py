@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl.envs.contract import Action
+from marl.envs.contract import Action, Group
 from marl.envs.spaces import Data, Space, one_hot
 from marl.nets.encoder import Batch
 from marl.randomness import Random, gaussian
 
-Style = Literal["stochastic", "deterministic", "values"]
-"""What an algorithm needs of an actor: a distribution (PPO, SAC), a point (DDPG) or action values."""
+Style = Literal["stochastic", "deterministic", "values", "values and messages"]
+"""What an algorithm needs of an actor: a distribution (PPO, SAC), a point (DDPG), or action values,
+beside which messages may have a distribution (DIAL)."""
 
 _ILLEGAL = -1e9  # Not -inf, which makes the entropy and its gradient NaN.
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
@@ -32,6 +33,8 @@ def feature_size(space: Space) -> int:
 
 def features(space: Space, value: Tensor) -> Tensor:
     """An action `[..., *shape]` as `[..., feature]`."""
+    if space.message:
+        return space.symbols(value).flatten(-2)
     if space.discrete:
         return one_hot(space.to_index(value), space.n).flatten(-2)
     low, high = space.bounds(value.device)
@@ -56,6 +59,15 @@ class Choice:
     def log_probs(self) -> Tensor:
         return self.scores.log_softmax(-1)
 
+    @functools.cached_property
+    def weights(self) -> Tensor:
+        """How much each component counts."""
+        return torch.ones_like(self.scores[..., 0])
+
+    def given(self, value: Tensor) -> "Choice":
+        """This head with its scores along `value`. Independent components have the same along any."""
+        return self
+
     def legal(self) -> Tensor:
         return self.scores > _ILLEGAL
 
@@ -72,16 +84,24 @@ class Choice:
         return self.space.from_index((cumulative < noise.unsqueeze(-1) * cumulative[..., -1:]).sum(-1))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.log_probs.gather(-1, self.space.to_index(value).unsqueeze(-1)).sum((-1, -2))
+        return self._total(self.given(value).log_probs.gather(-1, self.space.to_index(value).unsqueeze(-1)))
 
     def entropy(self) -> Tensor:
-        return -(self.log_probs.exp() * self.log_probs).sum((-1, -2))
+        return -self._total(self.log_probs.exp() * self.log_probs)
 
-    def relaxed(self, rng: Random, temperature: float) -> Tensor:
-        """Straight-through Gumbel-softmax (Jang et al. 2017): exactly one-hot, with the softmax's gradient."""
+    def relaxed(self, rng: Random, temperature: float, hard: bool = True) -> Tensor:
+        """Gumbel-softmax (Jang et al. 2017); if `hard`, exactly one-hot, with the softmax's gradient."""
         noisy = self.scores - rng.uniform(*self.scores.shape[1:]).log_().neg_().log_()
         soft = (noisy / temperature).softmax(-1)
-        return (one_hot(noisy.argmax(-1), self.space.n) + (soft - soft.detach())).flatten(-2)
+        return (one_hot(noisy.argmax(-1), self.space.n) + (soft - soft.detach()) if hard else soft).flatten(-2)
+
+    def through(self, value: Tensor) -> Tensor:
+        """The features of `value`, with the gradient of the probabilities."""
+        probs = self.log_probs.exp()
+        return (one_hot(self.space.to_index(value), self.space.n) + (probs - probs.detach())).flatten(-2)
+
+    def _total(self, terms: Tensor) -> Tensor:
+        return (terms * self.weights.unsqueeze(-1) if self.space.message == "eos" else terms).sum((-1, -2))
 
     def _probs(self) -> Tensor:
         return self.log_probs.exp()
@@ -170,9 +190,13 @@ def head_size(space: Space, style: Style) -> int:
     return feature_size(space) * (2 if style == "stochastic" and not space.discrete else 1)
 
 
+def choice_kind(space: Space, style: Style) -> type[Choice]:
+    return ActionValues if style == "values" or (style == "values and messages" and not space.message) else Choice
+
+
 def make_head(action: Action, raw: Tensor, data: Batch, style: Style) -> Head:
     if action.space.discrete:
-        return (ActionValues if style == "values" else Choice)(action.space, raw, action.legal(data))
+        return choice_kind(action.space, style)(action.space, raw, action.legal(data))
     return (SquashedGaussian if style == "stochastic" else Point)(action.space, raw)
 
 
@@ -200,6 +224,13 @@ class Joint:
     def relaxed(self, rng: Random, temperature: float = 1.0) -> Tensor:
         """The features of a sample, with a gradient. `rng` has one row per seed."""
         return torch.cat([head.relaxed(rng, temperature) for head in self.heads], -1)
+
+    def answer_log_prob(self, group: Group, data: Batch) -> tuple[Tensor, Tensor]:
+        """The log-probability of the group's right answer, and where there is one to give."""
+        (head,) = (head for head in self.heads if head.space.key == group.answer)
+        answer = data[group.name, "answer", *head.space.key[2:]]
+        known = head.space.to_index(answer).amin(-1) >= 0
+        return head.log_prob(answer.clamp_min(0)), known & data[group.name, "active"]
 
     def size_penalty(self) -> Tensor:
         """The mean square of the outputs before softmax or tanh."""

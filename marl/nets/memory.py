@@ -31,6 +31,14 @@ class Memory(nn.Module):
             states.append(state)
         return torch.stack(states, 2)
 
+    def read(self, x: Tensor, present: Tensor | None) -> Tensor:
+        """The output after `[member, ..., symbol, n_in]`, each symbol counting as far as it is `present`."""
+        state = x.new_zeros((*x.shape[:-2], self.state_size))
+        for t, inputs in enumerate(self.from_input(x).unbind(-2)):
+            after = self._cell(inputs, state)
+            state = after if present is None else torch.lerp(state, after, present[..., t, None])
+        return state[..., : self.size]
+
     def _cell(self, inputs: Tensor, state: Tensor) -> Tensor:
         size = self.size
         recalled = self.from_state(state[..., :size])

@@ -7,6 +7,7 @@ from pydantic import Field
 from marl.settings import Count, Settings
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
+Architecture = Literal["mlp", "gru", "lstm", "transformer"]
 
 
 class MLP(Settings):
@@ -18,6 +19,12 @@ class MLP(Settings):
     activation: Literal["relu", "tanh", "silu"] = "relu"
     embedding: Width = 64
     """The width of the code for a candidate, an entity or an image."""
+    speaker: Architecture = "mlp"
+    """What spells the messages of a channel."""
+    listener: Architecture = "mlp"
+    """What reads them."""
+    message_size: Width = 64
+    """The width of a recurrent or Transformer speaker or listener."""
     share_parameters: bool = True
     """Whether the agents of a group use one network."""
     agent_id: bool = False

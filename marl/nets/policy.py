@@ -26,14 +26,20 @@ class Policy(TensorDictModule):
     Attributes:
         exploration: the strength of the extra noise that an off-policy algorithm collects with.
         origin: the config of the run that the policy was loaded from.
+        data_record: that run's record of its data.
     """
 
     def __init__(self, rng: Random, contract: Contract, model: MLP, style: Style) -> None:
+        if not contract.links and {model.speaker, model.listener} != {"mlp"}:
+            raise UserError(
+                "model.speaker and model.listener are for messages on a channel, and this task has none. Add one "
+                "with channel.vocab_size=N, or use model=gru for memory."
+            )
         actors = [Actor(rng.fork("actor", group.name), group, model, style) for group in contract.groups]
         # TorchRL carries an entry under "next" to the next step only if the env's specs list it, but it keeps
         # any entry at the root. So the memory travels there, and works in an env that knows nothing of it.
-        memories = [(group.name, "memory_after") for group in contract.groups if model.cell]
-        extras: list[Key] = [actor.encoder.memory_key for actor in actors if model.cell] + memories
+        memories = [(group.name, "memory_after") for group in contract.groups if model.cell and group.memory]
+        extras: list[Key] = [actor.encoder.memory_key for actor in actors if actor.encoder.memory] + memories
         extras += [(group.name, "action_log_prob") for group in contract.groups if style == "stochastic"]
         super().__init__(
             nn.ModuleList(actors),
@@ -51,6 +57,7 @@ class Policy(TensorDictModule):
         self.memories: list[Key] = list(memories)
         self.exploration = 0.0
         self.origin: Any = None
+        self.data_record: Any = None
         # An actor with memory must see every step; the others can skip the turns that are not theirs.
         self.turns = () if model.cell else contract.turns
         self.reseed(rng)
@@ -79,7 +86,7 @@ class Policy(TensorDictModule):
                 joint = actor.distribution(features, data)
                 if explore:
                     noise = stream.uniform(*active.shape[1:], actor.noise_size).to(active.device)
-                    actions = joint.sample(noise, self.exploration)
+                    actions = joint.mode() if actor.frozen else joint.sample(noise, self.exploration)
                 else:
                     actions = joint.mode()
                 for space in spaces:

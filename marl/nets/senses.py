@@ -159,22 +159,3 @@ class Custom(Sense):
 
     def _nest(self, leaves: Sequence[Any]) -> Any:
         return nest({space.key[1:]: leaf for space, leaf in zip(self.spaces, leaves, strict=True)})["observation"]
-
-
-def senses_for(rng: Random, spaces: Sequence[Space], model: MLP) -> list[Sense]:
-    """Encoders for the leaves of one observation, or of the global state."""
-    if model.encoder is not None and spaces[0].key[1:2] == ("observation",):
-        return [Custom(rng, spaces, model)]
-    by_key = {space.key: space for space in spaces}
-    senses: list[Sense] = []
-    for space in spaces:
-        *parent, name = space.key
-        if name.endswith("entities"):
-            senses.append(Entities(rng, space, by_key.get((*parent, f"{name}_mask")), model))
-        elif name.endswith("entities_mask") and (*parent, name.removesuffix("_mask")) in by_key:
-            continue
-        elif len(space.shape) == 3 and space.kind != "one_hot" and (space.kind != "category" or space.n == 2):
-            senses.append(Image(rng, space, model))
-        else:
-            senses.append(Vector(rng, space, model))
-    return senses

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from marl.config.schema import Episodes, Seed, build_section
+from marl.config.schema import Episodes, Seed
 from marl.envs.contract import Contract
 from marl.envs.game import Split
 from marl.envs.game_env import GameEnv
@@ -26,7 +26,7 @@ from marl.report.utterances import MAX_ROWS, Utterances, write_table
 from marl.runs.folder import RunFolder
 from marl.settings import checked
 from marl.training.evaluation import Evaluator
-from marl.training.trained import load_policy
+from marl.training.trained import load_policy, trained_task
 from marl.training.transcript import Speaker, Transcript, speakers_of
 
 DEAF = 0.01
@@ -43,7 +43,7 @@ def analyse_run(
         raise UserError(f"--out must name a .csv file, got {path}.")
     policy = load_policy(run, checkpoint or "best", "cpu")
     config = policy.origin
-    task = build_section(config, "task")
+    task = trained_task(policy)
     count = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
     chosen = checked("seed", config["seed"] if seed is None else seed, Seed)
     if count < 2:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -114,9 +115,12 @@ def _train(trainer: Trainer, records: Records, device_reason: str, root: Path) -
             records.mirrors.append(config.logger.open(folder))
             if note := records.mirrors[-1].note:
                 tell(note)
+        tell(trainer.env.contract.describe())
         total = -(-config.frames // trainer.rollout_frames) * trainer.rollout_frames
         with contextlib.closing(Progress(trainer.frames, total, config.progress)) as records.progress:
             trainer.run(records)
+        if not trainer.optimiser.state_dict():
+            tell("Warning: no gradient step was taken. Raise frames, or lower algo.warmup_frames.")
         for folder, best in zip(folders, records.best, strict=True):
             _finish(folder, trainer, best or {})
     except BaseException as error:
@@ -143,6 +147,11 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
         validation=best["validation"],
         eval=scores,
     )
+    if trainer.config.population.frozen:
+        # The area under the pupil's learning curve, as a mean.
+        name = "train/success" if "success" in scores else "train/return"
+        curve = [row[name] for row in folder.metrics if name in row]
+        folder.update_summary(teaching_speed=statistics.fmean(curve) if curve else None)
     if trainer.config.progress:
         for line in examples if folder.summary["stacked_seeds"] == 1 else examples[:2]:
             print(f"  {line}")

@@ -18,6 +18,7 @@ from marl.randomness import Random
 from marl.training.episodes import EpisodeScores
 from marl.training.evaluation import Evaluator
 from marl.training.optimiser import Optimiser
+from marl.training.population import renew, settle
 from marl.training.records import Records
 from marl.training.rollout import make_rollout
 from marl.training.transcript import LOGGED_FRAMES, Transcript, speakers_of
@@ -32,6 +33,7 @@ class Trainer:
         algo, num_envs = config.algo, config.num_envs
         self.env = open_env(config.task, len(seeds) * num_envs, device, "train", config.guard)
         self.policy = algo.make_policy(rng.fork("policy"), self.env.contract, config.model)
+        settle(self.policy, config.population, num_envs * algo.steps)
         self.learner = algo.make_learner(rng.fork("learner"), self.policy, num_envs)
         self.optimiser = Optimiser(self.learner.networks, algo, len(seeds))
         self.rollout = make_rollout(self.env, self.policy, algo.steps, rng.fork("train"))
@@ -56,7 +58,9 @@ class Trainer:
     def iterate(self) -> list[dict[str, float]]:
         """Collect a batch and learn from it. Returns each seed's metrics."""
         start = time.perf_counter()
-        self.config.algo.before_collecting(self.policy, self.frames)
+        if (every := self.config.population.reset_every) and self.frames and self._due(every):
+            self._renew(self.frames // every - 1)
+        self.learner.before_collecting(self.frames)
         batch = self.rollout.collect(self.rng.fork("collect", self.frames))
         self._require_finite({dotted(_key(key)): x for key, x in batch.items(True, True)}, "env")
         projected = self.env.guard.verify(batch, env_dim=1)
@@ -110,6 +114,14 @@ class Trainer:
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
         self.validate.close()
+
+    def _renew(self, count: int) -> None:
+        """Before a rollout, not after one, so that validations and checkpoints see agents who have learned."""
+        rng, population = self.rng.fork("renew", count), self.config.population
+        examples = self.rollout.collect(rng) if population.imitation_steps else None
+        if examples is not None:
+            self.scores.update(examples)
+        renew(self.learner, self.optimiser, population, examples, rng, count)
 
     def _validate(self, records: Records) -> None:
         heard = Transcript(self.validate.env, LOGGED_FRAMES) if speakers_of(self.env.contract) else None

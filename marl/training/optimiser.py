@@ -38,6 +38,12 @@ class Optimiser:
         self.adam.step()
         return norms
 
+    def stop(self, network: nn.Module, members: slice) -> None:
+        """Take the momentum from members with new weights. Without their second moments, their steps would be huge."""
+        for parameter in network.parameters():
+            if parameter in self.adam.state:
+                self.adam.state[parameter]["exp_avg"][members] = 0
+
     def state_dict(self) -> dict[int, Any]:
         return self.adam.state_dict()["state"]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from marl.config.schema import Episodes, Seed, build_section
+from marl.config.schema import Episodes, Seed, build_section, wrap_task
 from marl.envs.contract import Contract
 from marl.envs.game import Game
 from marl.envs.tasks import Task
@@ -69,7 +69,8 @@ def play(
     episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
     seed = checked("seed", config["seed"] if seed is None else seed, Seed)
     rng = Random.from_seeds([seed], next(policy.parameters()).device)
-    evaluator = Evaluator(task or trained_task(policy), "test", episodes, rng, config["num_envs"], config["guard"])
+    task = wrap_task(task, config) if task else trained_task(policy)
+    evaluator = Evaluator(task, "test", episodes, rng, config["num_envs"], config["guard"])
     try:
         (scores,) = evaluator(policy, checked("intervene", intervene, Intervention | None))
     finally:

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl.envs.contract import Action, Contract, Group
 from marl.envs.game_env import GameEnv
-from marl.envs.spaces import Key, Space, dotted, dtype_name
+from marl.envs.spaces import EOS, Key, Space, dotted, dtype_name
 from marl.errors import UserError
 from marl.language.arrays import Array, Messages
 from marl.language.lexicon import Lexicon, meaning_metrics, message_metrics
@@ -54,7 +54,7 @@ class Transcript:
 
     Attributes:
         complete: whether that was all of them.
-        eos: the game's `eos` attribute, if it has one.
+        eos: the symbol that ends a message, if messages vary in length.
     """
 
     def __init__(self, env: EnvBase, max_frames: int, all_actions: bool = False) -> None:
@@ -63,7 +63,7 @@ class Transcript:
         self.speakers = speakers_of(self.contract)
         game = env.game if isinstance(env, GameEnv) else None
         self.attributes: Mapping[str, Sequence[str]] = game.attributes() if game else {}
-        self.eos: int | None = getattr(game, "eos", None)
+        self.eos: int | None = EOS if any(link.eos for link in self.contract.links) else None
         self.complete = True
         self._max_frames = max_frames
         self._kept = [(g, a.space) for g, a in self.contract.actions() if all_actions or a.space.key in self._said]

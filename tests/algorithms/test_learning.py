@@ -7,8 +7,10 @@ import torch
 from torchrl.data import Unbounded
 
 from marl.algorithms.ddpg import IDDPG, MADDPG
+from marl.algorithms.off_policy import OffPolicy
 from marl.algorithms.ppo import IPPO, MAPPO
 from marl.algorithms.q_learning import IQL, QMIX, VDN
+from marl.algorithms.reinforce import Reinforce
 from marl.algorithms.sac import ISAC, MASAC
 from marl.nets.models import GRU, LSTM, MLP
 from tests.support import probes
@@ -19,7 +21,7 @@ SMALL = {"hidden": (32,), "embedding": 16}
 
 def score(task, algo, model=None, iterations=40, **settings):
     settings = {"steps": 8, "lr": 5e-3, "gamma": 0.9} | settings
-    if not issubclass(algo, MAPPO):
+    if issubclass(algo, OffPolicy):
         settings |= {"warmup_frames": 0, "batch_size": 128, "buffer_size": 4000, "tau": 0.1, "updates": 8}
     settings |= {"exploration_frames": 5000} if issubclass(algo, IQL) else {}
     settings |= {"epochs": 2, "minibatches": 2} if issubclass(algo, MAPPO) else {}
@@ -29,7 +31,7 @@ def score(task, algo, model=None, iterations=40, **settings):
     return run.validate(run.policy)[0]["return"]
 
 
-@pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX])
+@pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX, Reinforce])
 def test_every_algorithm_learns_to_signal(algo):
     assert score(probes.Relay(), algo) == 1
 

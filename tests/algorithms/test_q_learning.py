@@ -49,7 +49,7 @@ def test_the_target_takes_the_best_legal_action_only():
         always_output(actor.body, [0.0, 1, 2, 3, 4])
     batch = minibatch(run)
     assert torch.equal(
-        run.learner.loss.columns(batch)[2], batch["next", "agent", "action_mask"].float().argmax(-1).float()
+        run.learner.loss.columns(batch)[3], batch["next", "agent", "action_mask"].float().argmax(-1).float()
     )
 
 

@@ -8,7 +8,7 @@ import marl
 from marl.config.choices import choices
 from tests.support import probes
 from tests.support.plain_envs import Leavers, Line
-from tests.support.shortcuts import ALGORITHMS, Q_LEARNING
+from tests.support.shortcuts import ALGORITHMS, Q_LEARNING, THROUGH_MESSAGES
 
 DISCRETE = {
     "turns": "referential",
@@ -25,16 +25,18 @@ CONTINUOUS = {
 
 
 def test_the_table_has_every_algorithm():
-    assert sorted(ALGORITHMS) == choices("algo")
+    assert sorted(ALGORITHMS + THROUGH_MESSAGES) == choices("algo")
 
 
 @pytest.mark.parametrize("model", choices("model"))
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ALGORITHMS + THROUGH_MESSAGES)
 @pytest.mark.parametrize("kind", DISCRETE | CONTINUOUS)
 def test_cell(brief, kind, algo, model):
     task, config = (DISCRETE | CONTINUOUS)[kind], {"model": model, "frames": 32, "eval.episodes": 4}
-    if kind in CONTINUOUS and algo in Q_LEARNING:
-        with pytest.raises(marl.UserError, match="is continuous"):
+    # REINFORCE needs whole episodes.
+    config |= {"algo.steps": 26, "frames": 1} if algo == "reinforce" else {}
+    if (kind in CONTINUOUS and algo in Q_LEARNING) or (algo in THROUGH_MESSAGES and kind != "turns"):
+        with pytest.raises(marl.UserError, match=r"is continuous|on a channel"):
             brief(task, algo, **config)
         assert not list(Path().iterdir())
     else:

@@ -5,7 +5,8 @@ from marl.nets.models import MLP
 from marl.runs.folder import RunFolder
 from marl.training.loop import Trainer
 
-ALGORITHMS = ["mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix"]
+ALGORITHMS = ["mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix", "reinforce"]
+THROUGH_MESSAGES = ["gumbel", "dial"]
 Q_LEARNING = ["iql", "vdn", "qmix"]
 
 

@@ -1,0 +1,112 @@
+"""DIAL (Foerster et al. 2016): Q-learning for actions, with the listener's TD error flowing back through messages,
+across agents and time steps.
+
+Departures from the paper: messages are sampled symbols with a straight-through gradient, not noisy real numbers,
+so learning and playing use one channel; an agent who waits has no action value, and the value of whoever acts next
+stands in, so rewards should be the team's.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from marl.algorithms.base import Algorithm, Learner, agent_mean
+from marl.algorithms.off_policy import Tau, target_of
+from marl.algorithms.replaying import replay
+from marl.envs.contract import Contract, Link
+from marl.envs.spaces import Data, dotted
+from marl.nets.actor import Actor
+from marl.nets.heads import Choice, Joint
+from marl.nets.policy import Policy
+from marl.randomness import Random
+from marl.settings import Fraction
+
+
+class DIAL(Algorithm):
+    """Q-learning with gradients through messages."""
+
+    exploration: Fraction = 0.05
+    """The chance of a random action. Messages are explored by sampling them."""
+    tau: Tau = 0.05
+
+    style = "values and messages"
+
+    def refusal(self, contract: Contract) -> str | None:
+        spaces = [action.space for _, action in contract.actions()]
+        if continuous := [dotted(space.key) for space in spaces if not space.discrete]:
+            return f"it takes the best of a finite set of actions, and {continuous[0]} is continuous."
+        if not contract.links or all(space.message for space in spaces):
+            return "it needs messages on a channel, and other actions. Add a channel with channel.vocab_size=N."
+        return None
+
+    def before_collecting(self, policy: Policy, frames: int) -> None:
+        policy.exploration = self.exploration
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
+        loss = DIALLoss(self, policy)
+        return DIALLearner(self, policy, loss, {"target_actor": loss.target_actors})
+
+
+class DIALLearner(Learner):
+    algo: DIAL
+
+    def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
+        yield self.sequences(batch) if self.policy.model.cell else batch
+        self.track(batch)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        targets, sources = (list(self.networks[name].parameters()) for name in ("target_actor", "actor"))
+        torch._foreach_lerp_(targets, sources, self.algo.tau)  # type: ignore[arg-type]
+
+
+def _action_heads(joint: Joint) -> list[Choice]:
+    return [head for head in joint.heads if isinstance(head, Choice) and not head.space.message]
+
+
+class DIALLoss(LossModule):
+    def __init__(self, algo: DIAL, policy: Policy) -> None:
+        super().__init__()
+        self.algo, self.policy = algo, policy
+        self.target_actors = target_of(policy.module)
+
+    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+        costs, errors, counted = [], [], []
+
+        def speak(link: Link, actor: Actor, head: Choice, data: Data) -> Tensor:
+            message = head.through(data[head.space.key])
+            costs.append(link.length_cost * (message.sum(-1) * data[actor.group.name, "active"]).sum(2).mean(1))
+            return message
+
+        targets = self.targets(minibatch)
+        steps = minibatch.copy().update({(name, "target"): target for name, target in targets.items()})
+        for actor, joint, data in replay(self.policy, steps, speak, as_recorded=True):
+            for head in _action_heads(joint):
+                taken = head.scores.gather(-1, head.space.to_index(data[head.space.key]).unsqueeze(-1)).squeeze(-1)
+                errors.append((taken - data[actor.group.name, "target"].unsqueeze(-1)).square().mean(-1).flatten(1))
+                counted.append(data[actor.group.name, "active"].flatten(1))
+        loss = agent_mean(torch.cat(errors, 1).unsqueeze(-1), torch.cat(counted, 1).unsqueeze(-1))[:, 0]
+        out = {"loss_q": loss, "loss_length": torch.stack(costs).mean(0)}
+        return TensorDict(out, batch_size=minibatch.shape[:1])
+
+    @torch.no_grad()
+    def targets(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
+        """For each group with actions: r + gamma max Q' of the agent itself if it acts next, else of those who do."""
+        after, gamma = minibatch["next"], self.algo.gamma
+        values = {}
+        for actor in self.target_actors:
+            if heads := _action_heads(actor.following(minibatch)):
+                values[actor.group.name] = torch.cat([head.scores.amax(-1) for head in heads], -1).mean(-1)
+        acts = torch.cat([after[name, "active"] for name in values], -1)
+        reward = torch.cat([after[name, "reward"].squeeze(-1) for name in values], -1)
+        value, actors = torch.cat(list(values.values()), -1), acts.sum(-1, keepdim=True)
+        theirs = torch.where(acts, value, 0).sum(-1, keepdim=True) / actors.clamp_min(1)
+        futures = list(torch.where(acts, value, theirs).masked_fill(after["terminated"], 0).unbind(2))
+        only_talk = (actors == 0) & ~after["done"]
+        for t in reversed(range(len(futures) - 1)):
+            futures[t] = torch.where(only_talk[:, :, t], reward[:, :, t + 1] + gamma * futures[t + 1], futures[t])
+        target = reward + gamma * torch.stack(futures, 2)
+        return dict(zip(values, target.split([own.shape[-1] for own in values.values()], -1), strict=True))

@@ -1,0 +1,112 @@
+"""End-to-end training through a Gumbel-softmax channel (Havrylov and Titov 2017).
+
+The listener minimises its cross-entropy with the game's right answer, and the gradient flows through the
+messages to the speakers. Rewards play no part. Rollouts and evaluation use hard symbols; the loss draws messages
+afresh, so the game's course must not depend on what is said.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.objectives import LossModule
+
+from marl.algorithms.base import Algorithm, Learner, agent_mean, minibatch_noise, with_noise
+from marl.algorithms.replaying import replay
+from marl.envs.contract import Contract, Link
+from marl.envs.spaces import EOS, Data, one_hot
+from marl.errors import UserError
+from marl.nets.actor import Actor
+from marl.nets.heads import Choice, features
+from marl.nets.policy import Policy
+from marl.randomness import Random
+from marl.settings import BadSetting, Positive
+
+
+class Gumbel(Algorithm):
+    """Backpropagation through the channel, for games with a right answer."""
+
+    straight_through: bool = True
+    """Whether the listener gets one-hot symbols while learning, or relaxed ones."""
+    temperature: Positive = 1.0
+    final_temperature: Positive | None = None
+    """The temperature moves to this geometrically over `anneal_frames`."""
+
+    def validate(self) -> None:
+        if self.final_temperature and not self.anneal_frames:
+            raise BadSetting("final_temperature is reached after algo.anneal_frames. Set that too.")
+
+    def refusal(self, contract: Contract) -> str | None:
+        said = {key for link in contract.links for key in link.said}
+        answered = {group.answer for group in contract.groups}
+        unserved = [action for _, action in contract.actions() if action.space.key not in said | answered]
+        if contract.links and not unserved and answered != {None}:
+            return None
+        return (
+            "it needs a game in which every action is a message on a channel or has a right answer, as in "
+            "referential. Where agents learn from rewards, dial also sends gradients through messages."
+        )
+
+    def temperature_at(self, frames: int) -> float:
+        if not (self.final_temperature and self.anneal_frames):
+            return self.temperature
+        return self.temperature * (self.final_temperature / self.temperature) ** min(1, frames / self.anneal_frames)
+
+    def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
+        if isinstance(policy.model.cell, str) and getattr(policy.model, "sequence_length", None):
+            raise UserError("gumbel sends gradients through the whole rollout. Leave model.sequence_length unset.")
+        return GumbelLearner(self, policy, GumbelLoss(self, policy))
+
+
+class GumbelLearner(Learner):
+    algo: Gumbel
+    loss: "GumbelLoss"
+
+    def before_collecting(self, frames: int) -> None:
+        self.loss.temperature = self.algo.temperature_at(frames)
+
+    def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
+        yield with_noise(self.sequences(batch.exclude("next")), rng)
+        self.track(batch)
+
+
+class GumbelLoss(LossModule):
+    def __init__(self, algo: Gumbel, policy: Policy) -> None:
+        super().__init__()
+        self.algo, self.policy = algo, policy
+        self.temperature = algo.temperature
+
+    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+        rng = minibatch_noise(minibatch)
+        costs, losses, counted = [], [], []
+
+        def speak(link: Link, actor: Actor, head: Choice, data: Data) -> Tensor:
+            if actor.frozen:
+                message = features(head.space, data[head.space.key])
+            else:
+                message = head.relaxed(rng, self.temperature, self.algo.straight_through)
+            # Each position sums to the chance that it is sent, so this is the expected length.
+            costs.append(link.length_cost * (message.sum(-1) * data[actor.group.name, "active"]).sum(2).mean(1))
+            return garble(link, message.unflatten(-1, (-1, head.space.n)), rng).flatten(-2)
+
+        for actor, joint, data in replay(self.policy, minibatch, speak, as_recorded=False):
+            if actor.group.answer:
+                log_prob, known = joint.answer_log_prob(actor.group, data)
+                losses.append(-log_prob.flatten(1))
+                counted.append(known.flatten(1))
+        answer_loss = agent_mean(torch.cat(losses, 1).unsqueeze(-1), torch.cat(counted, 1).unsqueeze(-1))[:, 0]
+        rounds = minibatch.shape[2] / (len(self.policy.contract.turns) or 1)
+        out = {"loss_answer": answer_loss, "loss_length": torch.stack(costs).sum(0) / rounds}
+        return TensorDict(out, batch_size=minibatch.shape[:1])
+
+
+def garble(link: Link, symbols: Tensor, rng: Random) -> Tensor:
+    """`Channel.transmit`'s noise, on one-hot or relaxed symbols `[stack, ..., symbol, vocab_size]`."""
+    if not link.noise:
+        return symbols
+    first, shape, n = int(link.eos), symbols.shape[1:-1], symbols.shape[-1]
+    replacement = one_hot(first + rng.integers(n - first, *shape), n) * symbols[..., first:].sum(-1, keepdim=True)
+    if link.eos:
+        replacement = replacement + symbols * (torch.arange(n, device=symbols.device) == EOS)
+    return torch.where(rng.uniform(*shape, 1) < link.noise, replacement, symbols)

@@ -1,0 +1,36 @@
+"""The `population` section: who plays, who is replaced, and who does not learn."""
+
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from marl.settings import BadSetting, Count, Natural, Positive, Settings
+
+
+class PopulationConfig(Settings):
+    sizes: dict[str, Annotated[int, Field(ge=1, le=1024)]] = field(default_factory=dict)
+    """For a group of one agent, how many agents take turns in that role, one in each episode."""
+    reset: tuple[str, ...] = ()
+    """Groups whose oldest agent is replaced by a new one every `reset_every` frames."""
+    reset_every: Count | None = None
+    imitation_steps: Natural = 0
+    """For iterated learning: how long a new speaker first learns its predecessor's messages."""
+    imitation_examples: Count = 256
+    """The bottleneck: from how many envs of one extra rollout, which counts as no frames, the examples come."""
+    imitation_lr: Positive = 3e-3
+    teacher: str | None = None
+    """A run folder. The `frozen` groups take the weights of its best checkpoint."""
+    frozen: tuple[str, ...] = ()
+    """Groups that act greedily and do not learn."""
+
+    def validate(self) -> None:
+        for first, second in (("reset", "reset_every"), ("teacher", "frozen")):
+            if bool(getattr(self, first)) != bool(getattr(self, second)):
+                raise BadSetting(f"{first} and population.{second} go together. Set both or neither.")
+        if self.imitation_steps and not self.reset:
+            raise BadSetting("imitation_steps is for new agents. Set population.reset and reset_every too.")
+        if both := set(self.reset) & set(self.frozen):
+            raise BadSetting(f"reset and population.frozen both name {sorted(both)}. A group can be only one of them.")
+        self.teacher = self.teacher and str(Path(self.teacher).absolute())

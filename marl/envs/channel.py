@@ -1,0 +1,53 @@
+"""The channel that messages pass through, in referential and embodied games alike."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torchrl.data import Categorical
+
+from marl.envs.contract import Link
+from marl.envs.spaces import EOS, sent
+from marl.randomness import Random
+from marl.settings import BadSetting, Fraction, NonNegative, Settings
+
+
+class Channel(Settings):
+    """A game that inherits this has these keys, and passes its messages through `transmit`."""
+
+    vocab_size: Annotated[int, Field(ge=2, le=4096)] = 16
+    message_length: Annotated[int, Field(ge=1, le=256)] = 2
+    """With `variable_length`, the most symbols."""
+    variable_length: bool = False
+    """Whether symbol 0 ends a message. It counts as a symbol sent, and is one of the `vocab_size`."""
+    noise: Fraction = 0.0
+    """The chance that a symbol is replaced by a random one. Noise neither makes nor destroys an end."""
+    length_cost: NonNegative = 0.0
+    """What the speaker pays for each symbol."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.length_cost and not self.variable_length:
+            raise BadSetting("length_cost would be the same for every message. Set variable_length=true as well.")
+
+    def message_spec(self, *slots: int) -> Categorical:
+        return Categorical(self.vocab_size, (*slots, self.message_length))
+
+    def link(self, heard: str, *said: str) -> Link:
+        """That the observation `heard`, such as "listener.observation.message", shows the actions `said`."""
+        keys = [tuple(name.split(".")) for name in (heard, *said)]
+        return Link(keys[0], tuple(keys[1:]), self.variable_length, self.noise, self.length_cost)
+
+    def transmit(self, message: Tensor, rng: Random) -> Tensor:
+        """What is heard of `message[env, ..., symbol]`: noisy, and all zeros from its end on."""
+        heard = message
+        if self.noise:
+            first = int(self.variable_length)
+            garbled = first + rng.integers(self.vocab_size - first, *message.shape[1:])
+            heard = torch.where(rng.uniform(*message.shape[1:]) < self.noise, garbled, message)
+        return torch.where(sent(message) & (message != EOS), heard, EOS) if self.variable_length else heard
+
+    def cost(self, message: Tensor) -> Tensor:
+        """`[..., symbol]` to `[...]`."""
+        return self.length_cost * sent(message).sum(-1)

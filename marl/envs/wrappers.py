@@ -1,0 +1,237 @@
+"""Games made from other games: with a channel added, or played by populations."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from marl.envs.channel import Channel
+from marl.envs.contract import Link
+from marl.envs.game import Agents, ByGroup, Game, Specs, Split, State, Step
+from marl.envs.spaces import dotted, nest, unnest
+from marl.errors import UserError, unknown
+from marl.randomness import Random
+
+
+class Wrapper(Game):
+    """Plays `inner` as it is. The wrapper's own state has names that start with an underscore."""
+
+    inner: Any
+
+    def validate(self) -> None:
+        self.max_steps = self.inner.max_steps
+        vars(self).update(turns=self.inner.turns, messages=self.inner.messages)
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        self.inner = copy.copy(self.inner)
+        self.inner.prepare(device, split)
+
+    def data_account(self) -> str | None:
+        return self.inner.data_account()
+
+    def data_record(self) -> Mapping[str, Any] | None:
+        return self.inner.data_record()
+
+    def links(self) -> Sequence[Link]:
+        return self.inner.links()
+
+    def active(self, state: State) -> Mapping[str, Tensor]:
+        return self.inner.active(state)
+
+    def global_spec(self) -> Specs | None:
+        return self.inner.global_spec()
+
+    def global_state(self, state: State) -> Any:
+        return self.inner.global_state(state)
+
+    def success(self, state: State) -> Tensor | None:
+        return self.inner.success(state)
+
+    def attributes(self) -> Mapping[str, Sequence[str]]:
+        return self.inner.attributes()
+
+    def meaning(self, state: State) -> Tensor | None:
+        return self.inner.meaning(state)
+
+    def describe(self, state: State) -> list[str]:
+        return self.inner.describe(state)
+
+
+class Broadcast:
+    """Who hears whom when every agent hears all the others. Agents are numbered group by group."""
+
+    def __init__(self, sizes: Mapping[str, int], channel: Channel, device: torch.device) -> None:
+        self.sizes, self.channel = dict(sizes), channel
+        self.total = sum(sizes.values())
+        if self.total < 2:
+            raise UserError("A channel needs at least two agents, and this task has one. Remove the channel keys.")
+        others = torch.tensor([[j for j in range(self.total) if j != i] for i in range(self.total)], device=device)
+        self.others = dict(zip(sizes, others.split(list(sizes.values())), strict=True))
+
+    def silence(self, num_envs: int) -> Tensor:
+        return next(iter(self.others.values())).new_zeros(num_envs, self.total, self.channel.message_length)
+
+    def speak(self, before: Tensor, said: Tensor, active: Tensor, rng: Random) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each agent's latest message `[env, agent, symbol]`, and what each group pays `[env, agent]`."""
+        latest = torch.where(active.unsqueeze(-1), self.channel.transmit(said, rng), before)
+        costs = (self.channel.cost(said) * active).split(list(self.sizes.values()), 1)
+        return latest, dict(zip(self.sizes, costs, strict=True))
+
+
+class WithChannel(Wrapper):
+    """Each agent also says a message when it acts, and hears the latest message of every other.
+
+    The channel replaces any messages that the game has itself, which stay silent.
+    """
+
+    channel: Channel
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        super().prepare(device, split)
+        if self.inner.links():
+            raise UserError("This task has a channel of its own. Set it with task.vocab_size and the like.")
+        self._groups = self.inner.specs()
+        self._room = Broadcast({name: group.n for name, group in self._groups.items()}, self.channel, device)
+        actions = unnest({name: group.action for name, group in self._groups.items()}, ())
+        self._muted = {
+            key: spec.to(device).zero()
+            for key, spec in actions.items()
+            if dotted((key[0], "action", *key[1:])) in self.inner.messages
+        }
+        vars(self)["messages"] = tuple(f"{name}.action.say" for name in self._groups)
+
+    def links(self) -> Sequence[Link]:
+        return [self.channel.link(f"{name}.observation.heard", *self.messages) for name in self._groups]
+
+    def specs(self) -> dict[str, Agents]:
+        heard, say = self.channel.message_spec(self._room.total - 1), self.channel.message_spec()
+        acts = self._acts({name: group.action for name, group in self._groups.items()})
+        return {
+            name: dataclasses.replace(
+                group, observation={"own": group.observation, "heard": heard}, action={**acts.get(name, {}), "say": say}
+            )
+            for name, group in self._groups.items()
+        }
+
+    def reset(self, rng: Random) -> State:
+        turn = torch.zeros(len(rng), dtype=torch.int64, device=rng.device)
+        return {**self.inner.reset(rng), "_said": self._room.silence(len(rng)), "_turn": turn}
+
+    def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
+        acts = unnest({name: action.get("act", {}) for name, action in actions.items()}, ())
+        acts |= {key: x.expand(len(rng), self._groups[key[0]].n, *x.shape) for key, x in self._muted.items()}
+        step = self.inner.step(state, nest(acts), rng)
+        said = torch.cat([actions[name]["say"] for name in self._groups], 1)
+        latest, costs = self._room.speak(state["_said"], said, self._speaking(state), rng.fork("channel"))
+        rewards = {}
+        for name, cost in costs.items():
+            own = step.reward if isinstance(step.reward, Tensor) else step.reward[name]
+            rewards[name] = own.float().reshape(len(cost), -1) - cost
+        return Step({**step.state, "_said": latest, "_turn": state["_turn"] + 1}, rewards, step.terminated)
+
+    def observe(self, state: State) -> ByGroup:
+        own = self.inner.observe(state)
+        return {name: {"own": own[name], "heard": state["_said"][:, to]} for name, to in self._room.others.items()}
+
+    def action_mask(self, state: State) -> ByGroup:
+        return self._acts(self.inner.action_mask(state))
+
+    def heard_from(self, state: State) -> ByGroup:
+        return {name: others.expand(len(state["_turn"]), -1, -1) for name, others in self._room.others.items()}
+
+    def global_spec(self) -> Specs | None:
+        spec = self.inner.global_spec()
+        return None if spec is None else {"own": spec, "said": self.channel.message_spec(self._room.total)}
+
+    def global_state(self, state: State) -> Any:
+        return {"own": self.inner.global_state(state), "said": state["_said"]}
+
+    def _acts(self, by_group: ByGroup) -> dict[str, Any]:
+        """The game's actions, or their masks, under `act` and without its own messages."""
+        return nest({(k[0], "act", *k[1:]): x for k, x in unnest(by_group, ()).items() if k not in self._muted})
+
+    def _speaking(self, state: State) -> Tensor:
+        active, phase = self.inner.active(state), state["_turn"][:, None] % (len(self.turns) or 1)
+        columns = []
+        for name, group in self._groups.items():
+            on_turn = phase >= 0
+            for i, turn in enumerate(self.turns):
+                on_turn = on_turn if turn == name else on_turn & (phase != i)
+            columns.append(on_turn.expand(-1, group.n) & active.get(name, True))
+        return torch.cat(columns, 1)
+
+
+class Population(Wrapper):
+    """A role is filled, in each episode, by one of several agents with weights of their own."""
+
+    sizes: dict[str, int]
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        super().prepare(device, split)
+        groups = self.inner.specs()
+        for name in self.sizes:
+            if name not in groups:
+                raise unknown("group in population.sizes:", name, groups)
+            if groups[name].n > 1:
+                raise UserError(f"A population fills a role of one agent, but '{name}' has {groups[name].n}.")
+
+    def specs(self) -> dict[str, Agents]:
+        return {
+            name: dataclasses.replace(group, n=self.sizes[name], shared=False) if name in self.sizes else group
+            for name, group in self.inner.specs().items()
+        }
+
+    def reset(self, rng: Random) -> State:
+        members = {f"_{name}": rng.fork("member", name).integers(n, 1) for name, n in self.sizes.items()}
+        return {**self.inner.reset(rng), **members}
+
+    def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
+        chosen = dict(actions)
+        for name in self.sizes:
+            member = state[f"_{name}"]
+            chosen[name] = tree_map(
+                lambda x, i=member: x.take_along_dim(i.view(-1, *[1] * (x.ndim - 1)), 1), chosen[name]
+            )
+        step = self.inner.step(state, chosen, rng)
+        reward = step.reward
+        if isinstance(reward, Mapping):
+            reward = {name: own.reshape(-1) if name in self.sizes else own for name, own in reward.items()}
+        elif reward.shape[1:] == (1,):
+            reward = reward[:, 0]
+        return Step({**state, **step.state}, reward, step.terminated)
+
+    def observe(self, state: State) -> ByGroup:
+        return self._for_all(self.inner.observe(state))
+
+    def action_mask(self, state: State) -> ByGroup:
+        return self._for_all(self.inner.action_mask(state))
+
+    def answers(self, state: State) -> ByGroup:
+        return self._for_all(self.inner.answers(state))
+
+    def active(self, state: State) -> Mapping[str, Tensor]:
+        active = dict(self.inner.active(state))
+        for name, n in self.sizes.items():
+            member = state[f"_{name}"]
+            active[name] = (member == torch.arange(n, device=member.device)) & active.get(name, True)
+        return active
+
+    def heard_from(self, state: State) -> ByGroup:
+        sources, groups = dict(self.inner.heard_from(state)), self.inner.specs()
+        for link in self.links():
+            if speakers := [key[0] for key in link.said if key[0] in self.sizes]:
+                if len(link.said) > 1:
+                    raise UserError("A population cannot be combined with a channel on which several groups speak.")
+                sources[link.heard[0]] = state[f"_{speakers[0]}"].expand(-1, groups[link.heard[0]].n)
+        return self._for_all(sources)
+
+    def _for_all(self, by_group: ByGroup) -> ByGroup:
+        def widen(n: int, x: Tensor) -> Tensor:
+            return x.expand(-1, n, *x.shape[2:])
+
+        return {name: tree_map(functools.partial(widen, self.sizes.get(name, -1)), x) for name, x in by_group.items()}

@@ -1,0 +1,125 @@
+"""Task & Talk (Kottur et al. 2017): a dialogue of several rounds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torchrl.data import Categorical
+
+from marl.envs.channel import Channel
+from marl.envs.contract import Link
+from marl.envs.game import Agents, ByGroup, Game, Split, State, Step
+from marl.randomness import Random
+from marl.settings import Fraction
+
+ATTRIBUTES = {
+    "colour": ["red", "green", "blue", "purple"],
+    "shape": ["square", "triangle", "circle", "star"],
+    "style": ["dotted", "solid", "filled", "dashed"],
+}
+N_OBJECTS, N_SEEN = 64, 51
+Vocabulary = Annotated[int, Field(ge=2, le=4096)]
+
+
+class TaskAndTalk(Game):
+    """The questioner must name two attributes of an object that only the answerer sees.
+
+    They take turns to send one symbol each, and then the questioner guesses. Both get 1 if both values are
+    right. Training and validation use 51 of the 64 objects, and the test the other 13.
+    """
+
+    rounds: Annotated[int, Field(ge=1, le=32)] = 2
+    question_vocab_size: Vocabulary = 3
+    answer_vocab_size: Vocabulary = 4
+    answerer_memory: bool = True
+    noise: Fraction = 0.0
+
+    messages = ("questioner.action.question", "answerer.action")
+
+    def validate(self) -> None:
+        vars(self)["turns"] = ("questioner", "answerer") * self.rounds + ("questioner",)
+        self.questions, self.replies = (
+            Channel(vocab_size=n, message_length=1, noise=self.noise)
+            for n in (self.question_vocab_size, self.answer_vocab_size)
+        )
+
+    def prepare(self, device: torch.device, split: Split) -> None:
+        order = Random.from_seeds([0], device).fork("task and talk").permutation(N_OBJECTS)[0]
+        objects = order[N_SEEN:] if split == "test" else order[:N_SEEN]
+        self.objects = torch.stack([objects // 16, objects // 4 % 4, objects % 4], 1)
+
+    def specs(self) -> dict[str, Agents]:
+        question, reply, turn = (
+            self.questions.message_spec(),
+            self.replies.message_spec(),
+            Categorical(len(self.turns) + 1),
+        )
+        return {
+            "questioner": Agents(
+                {"task": Categorical(3, (2,)), "turn": turn, "reply": reply},
+                {"question": question, "guess": Categorical(4, (2,))},
+            ),
+            "answerer": Agents(
+                {"object": Categorical(4, (3,)), "question": question}, reply, memory=self.answerer_memory
+            ),
+        }
+
+    def links(self) -> Sequence[Link]:
+        return [
+            self.questions.link("answerer.observation.question", "questioner.action.question"),
+            self.replies.link("questioner.observation.reply", "answerer.action"),
+        ]
+
+    def reset(self, rng: Random) -> State:
+        zero = torch.zeros(len(rng), 1, dtype=torch.int64, device=rng.device)
+        return {
+            "object": self.objects[rng.integers(len(self.objects))],
+            "task": rng.distinct(3, 2),
+            "question": zero,
+            "reply": zero,
+            "turn": zero,
+            "right": zero[:, 0] > 0,
+        }
+
+    def step(self, state: State, actions: ByGroup, rng: Random) -> Step:
+        asking, last = state["turn"] % 2 == 0, self._guessing(state)[:, 0]
+        question = self.questions.transmit(actions["questioner"]["question"][:, 0], rng)
+        after = {
+            **state,
+            "question": torch.where(asking, question, state["question"]),
+            "reply": torch.where(asking, state["reply"], self.replies.transmit(actions["answerer"][:, 0], rng)),
+            "turn": state["turn"] + 1,
+            "right": last & (actions["questioner"]["guess"][:, 0] == self._wanted(state)).all(1),
+        }
+        return Step(after, after["right"], terminated=last)
+
+    def observe(self, state: State) -> ByGroup:
+        return {
+            "questioner": {"task": state["task"][:, None], "turn": state["turn"], "reply": state["reply"][:, None]},
+            "answerer": {"object": state["object"][:, None], "question": state["question"][:, None]},
+        }
+
+    def action_mask(self, state: State) -> ByGroup:
+        """Before the last turn there is no guess to make, so only a placeholder is legal."""
+        legal = self._guessing(state)[..., None] | (torch.arange(4, device=state["turn"].device) == 0)
+        return {"questioner": {"guess": legal[:, None].expand(-1, 1, 2, 4)}}
+
+    def answers(self, state: State) -> ByGroup:
+        return {"questioner": {"guess": torch.where(self._guessing(state), self._wanted(state), -1)[:, None]}}
+
+    def success(self, state: State) -> Tensor:
+        return state["right"]
+
+    def attributes(self) -> Mapping[str, Sequence[str]]:
+        return ATTRIBUTES
+
+    def meaning(self, state: State) -> Tensor:
+        return state["object"]
+
+    def _guessing(self, state: State) -> Tensor:
+        return state["turn"] == 2 * self.rounds
+
+    def _wanted(self, state: State) -> Tensor:
+        return state["object"].gather(1, state["task"])

@@ -1,0 +1,93 @@
+import math
+
+import pytest
+import torch
+from torchrl.data import Categorical
+
+import marl
+from marl.algorithms.biases import TARGET_WEIGHT, listening, signalling
+from marl.algorithms.reinforce import Reinforce
+from marl.envs.spaces import Space
+from marl.games.referential import Referential
+from marl.nets.heads import Choice
+from tests.support.probes import Constant, Relay, Walk
+from tests.support.shortcuts import always_output, collect, trainer
+
+
+def prepared(run):
+    return next(run.learner.minibatches(collect(run), run.rng))
+
+
+def test_each_log_probability_meets_its_own_advantage():
+    run = trainer(Constant(), Reinforce(steps=1, entropy=0), num_envs=2)
+    always_output(run.policy.actors[0].body, [-1, -2, math.log(1 - math.exp(-1) - math.exp(-2))])
+    batch = prepared(run)
+    batch["agent", "action"] = torch.tensor([0, 1]).view(1, 2, 1, 1)
+    batch["agent", "advantage"] = torch.tensor([1.0, -1]).view(1, 2, 1, 1)
+    assert run.learner.loss(batch)["loss_policy"].item() == pytest.approx(-0.5)
+
+
+def test_returns_stop_at_an_ending_and_unfinished_episodes_are_left_out():
+    batch = prepared(trainer(Constant(max_steps=2), Reinforce(steps=5, gamma=0.5, baseline="none")))["agent"][0, 0]
+    assert batch["advantage"][:4].flatten().tolist() == [1.5, 1, 1.5, 1]
+    assert batch["counts"].flatten().tolist() == [True] * 4 + [False]
+
+
+def test_the_baseline_is_the_mean_of_the_other_envs():
+    run = trainer(Constant(), Reinforce(steps=1), num_envs=3)
+    batch = collect(run).set(("next", "agent", "reward"), torch.tensor([0.0, 2, 10]).view(1, 3, 1, 1, 1))
+    assert next(run.learner.minibatches(batch, run.rng))["agent", "advantage"].flatten().tolist() == [-6, -3, 9]
+
+
+def test_a_supervised_listener_has_the_cross_entropy_and_no_policy_gradient():
+    run = trainer(Referential(), Reinforce(steps=2, entropy=0, supervised_listener=True))
+    always_output(run.policy.actors[1].body, 0.0)
+    batch = prepared(run)
+    batch["speaker", "advantage"].zero_()
+    batch["listener", "advantage"].fill_(100)
+    assert run.learner.loss(batch)["loss_policy"].item() == pytest.approx(math.log(5) / 2)
+
+
+def head(*probs):
+    space = Space.from_spec(Categorical(len(probs[0])), ("a",), ("a",), 0)
+    return Choice(space, torch.tensor(probs).clamp_min(1e-20).log().view(1, len(probs), 1, 1, -1), None)
+
+
+ALL = torch.ones(1, 2, 1, 1, dtype=torch.bool)
+
+
+def test_positive_signalling_by_hand():
+    # Each of two situations has its own pair of the four symbols: an entropy of ln 2, the target, and ln 4 overall.
+    assert signalling(head([0.5, 0.5, 0, 0], [0, 0, 0.5, 0.5]), ALL).item() == pytest.approx(-math.log(4))
+    assert signalling(head([1.0, 0, 0, 0], [1.0, 0, 0, 0]), ALL).item() == pytest.approx(
+        TARGET_WEIGHT * math.log(2) ** 2
+    )
+
+
+def test_positive_listening_by_hand():
+    deaf = head([0.5, 0.5], [0.5, 0.5])
+    assert listening(head([1.0, 0], [0, 1.0]), deaf, ALL).item() == pytest.approx(math.log(2) - 1)
+    assert listening(deaf, deaf, ALL).item() == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("algo", ["reinforce", "mappo"])
+@pytest.mark.parametrize("bias", ["positive_signalling", "positive_listening"])
+def test_a_bias_changes_the_agent_that_it_is_for(brief, algo, bias):
+    config = {"frames": 32, "algo.max_grad_norm": 1e9} | ({"algo.minibatches": 1} if algo == "mappo" else {})
+    plain, biased = (marl.load(brief("referential", algo, **config, **{f"algo.{bias}": w})).actors for w in (0, 1))
+    changed = [not all(map(torch.equal, a.parameters(), b.parameters())) for a, b in zip(plain, biased, strict=True)]
+    assert changed == [bias == "positive_signalling", bias == "positive_listening"]
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "message"),
+    [
+        (Constant(max_steps=20), {}, "none ended within"),
+        (Relay(), {"algo.supervised_listener": True}, "right `answers`"),
+        (Walk(), {"algo.positive_signalling": 1}, "needs discrete messages"),
+        (Relay(), {"algo.positive_listening": 1}, "hears a channel"),
+    ],
+)
+def test_what_cannot_work_is_refused(brief, task, config, message):
+    with pytest.raises(marl.UserError, match=message):
+        brief(task, "reinforce", **config)
