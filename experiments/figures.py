@@ -9,10 +9,10 @@ command can be stopped and run again.
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import torch
 import marl
 from marl.config.compose import compose
 from marl.config.schema import build_section
+from marl.report.run_language import analyse_run
 
 TASKS = {
     "referential": "task=referential",
@@ -34,21 +35,29 @@ ROWS |= {
     "cartpole-ippo": "task=gymnasium task.env=CartPole-v1 algo=ippo",
     "mpe2-mappo": "experiment=mpe2_speaker_listener",
 }
+ROWS |= {
+    "referential-gumbel": "algo=gumbel",
+    "referential-reinforce": "algo=reinforce",
+    "words-gumbel": "experiment=bench_words",
+    "words-reinforce": "experiment=words_reinforce",
+    "switch_riddle-dial": "task=switch_riddle algo=dial",
+    "zipf-cost": "experiment=zipf_lengths",
+    "zipf-free": "experiment=zipf_lengths task.length_cost=0",
+}
 SEEDS = range(5)
 
 
 def train(folder: Path, overrides: str, seed: int) -> None:
     if (folder / "seconds.json").exists():
         return
-    start = time.perf_counter()
-    command = (
-        ["resume", str(folder)]
-        if folder.exists()
-        else ["train", *overrides.split(), f"seed={seed}", f"run_dir={folder}"]
-    )
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, "-m", "marl", *command, "device=cpu", "progress=false"], check=True, env=one_thread)
-    (folder / "seconds.json").write_text(json.dumps(time.perf_counter() - start if command[0] == "train" else None))
+    shutil.rmtree(folder, ignore_errors=True)
+    command = ["train", *overrides.split(), f"seed={seed}", f"run_dir={folder}", "device=cpu", "progress=false"]
+    process = subprocess.Popen([sys.executable, "-m", "marl", *command], env=os.environ | {"OMP_NUM_THREADS": "1"})
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"Failed: marl {' '.join(command)}")
+    # With one thread, CPU time is the wall time on a free core, and depends less on what else is running.
+    (folder / "seconds.json").write_text(json.dumps(usage.ru_utime + usage.ru_stime))
 
 
 def random_return(overrides: str, episodes: int = 256) -> float:
@@ -74,7 +83,16 @@ def report(name: str, folders: list[Path]) -> str:
     policies = [marl.load(folder) for folder in folders]
     for kind in ("mute", "shuffle") if policies[0].contract.messages else ():
         cells.append(f"{kind} " + spread([marl.evaluate(policy, intervene=kind)["return"] for policy in policies], 3))
-    seconds = [s for folder in folders if (s := json.loads((folder / "seconds.json").read_text()))]
+    if any(link.eos for link in policies[0].contract.links):
+        lengths = [analyse_run(folder, None, None, None, None)["speakers"]["speaker"]["metrics"] for folder in folders]
+        cells += [
+            f"{key} {spread([own[key]['value'] for own in lengths], 3)}" for key in ("length", "length_frequency")
+        ]
+    if name.startswith("mpe2"):
+        cells.append(
+            "on our game " + spread([marl.evaluate(p, 6000, task="speaker_listener")["return"] for p in policies], 2)
+        )
+    seconds = [json.loads((folder / "seconds.json").read_text()) for folder in folders]
     return " | ".join([*cells, f"random {random_return(ROWS[name]):.2f}", f"seconds {spread(seconds, 0)}"])
 
 
