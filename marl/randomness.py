@@ -9,6 +9,7 @@ import math
 import random
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -108,6 +109,13 @@ class Random:
 def gaussian(uniform: Tensor) -> Tensor:
     """Standard normal noise from uniform noise."""
     return torch.erfinv(2 * uniform - 1) * math.sqrt(2)
+
+
+def global_state(device: torch.device) -> list[Any]:
+    """The state of torch's and NumPy's global generators, to see whether something draws from them."""
+    _, words, position, *_ = np.random.get_state()
+    states = [torch.get_rng_state()] + ([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])
+    return [np.asarray(words).tobytes(), position, *(state.numpy().tobytes() for state in states)]
 
 
 @contextlib.contextmanager

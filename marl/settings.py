@@ -29,6 +29,15 @@ class Settings:
     """Makes each subclass a keyword-only dataclass whose fields are checked against their annotations."""
 
     def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            raise UserError(
+                f"{cls.__name__} cannot have an __init__. Declare its options as annotated attributes, such as "
+                "`size: int = 5`, and in a game build constants in `prepare`."
+            )
+        # A dataclass would silently ignore a new default that has no annotation, such as `max_steps = 9`.
+        for base in cls.__mro__[1:]:
+            for name in (vars(cls).keys() & getattr(base, "__dataclass_fields__", {})) - cls.__annotations__.keys():
+                cls.__annotations__[name] = typing.get_type_hints(base, include_extras=True)[name]
         dataclasses.dataclass(cls, kw_only=True)
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from marl.nets.heads import Style
 from marl.nets.models import GRU, MLP
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import Count, Fraction, Positive, Settings
+from marl.settings import BadSetting, Count, Fraction, Positive, Settings
 
 
 class Algorithm(Settings):
@@ -34,6 +34,15 @@ class Algorithm(Settings):
     run that is resumed for longer equals one that was long from the start."""
 
     style: ClassVar[Style] = "stochastic"
+
+    unused: ClassVar[tuple[str, ...]] = ()
+    """Those of the keys above that have no effect on this algorithm."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.unused:
+            if getattr(self, name) != getattr(Algorithm, name):
+                raise BadSetting(f"{name} has no effect on {type(self).__name__}. Leave it out.")
 
     def refusal(self, contract: Contract) -> str | None:
         """Why this algorithm cannot train such an env, if it cannot."""

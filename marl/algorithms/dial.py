@@ -32,6 +32,7 @@ class DIAL(Algorithm):
     """The chance of a random action. Messages are explored by sampling them."""
     tau: Tau = 0.05
 
+    unused = ("critic_lr",)
     style = "values and messages"
 
     def refusal(self, contract: Contract) -> str | None:

@@ -33,6 +33,8 @@ class Gumbel(Algorithm):
     final_temperature: Positive | None = None
     """The temperature moves to this geometrically over `anneal_frames`."""
 
+    unused = ("gamma", "critic_lr")
+
     def validate(self) -> None:
         if self.final_temperature and not self.anneal_frames:
             raise BadSetting("final_temperature is reached after algo.anneal_frames. Set that too.")
@@ -67,7 +69,7 @@ class GumbelLearner(Learner):
         self.loss.temperature = self.algo.temperature_at(frames)
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
-        yield with_noise(self.sequences(batch.exclude("next")), rng)
+        yield with_noise(batch.exclude("next"), rng)
         self.track(batch)
 
 

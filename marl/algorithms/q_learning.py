@@ -10,7 +10,7 @@ All three credit an action with the real rewards up to the agent's next turn.
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -66,6 +66,8 @@ class IQL(OffPolicy):
 class VDN(IQL):
     """The team's value is the sum of the agents' values. The team's reward is the mean of theirs."""
 
+    unused: ClassVar[tuple[str, ...]] = ("critic_lr",)
+
     def make_mixer(self, rng: Random, policy: Policy) -> SumMixer:
         return SumMixer()
 
@@ -83,6 +85,8 @@ class QMIX(VDN):
     """The team's value rises with each agent's, in a way that depends on the state."""
 
     mixer_size: Count = 32
+
+    unused = ()
 
     def make_mixer(self, rng: Random, policy: Policy) -> SumMixer:
         return MonotonicMixer(rng, policy.contract, policy.model, self.mixer_size)

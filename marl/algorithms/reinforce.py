@@ -29,6 +29,8 @@ class Reinforce(PolicyGradient):
     supervised_listener: bool = False
     """Whether agents for whom the game knows the right answer learn it by cross-entropy instead."""
 
+    unused = ("critic_lr",)
+
     def refusal(self, contract: Contract) -> str | None:
         if self.supervised_listener and not any(group.answer for group in contract.groups):
             return "supervised_listener needs a game that gives the right `answers`."
@@ -58,7 +60,7 @@ class ReinforceLearner(Learner):
                 others = (finishes.sum(1, keepdim=True) - finishes.long()).clamp_min(1)
                 advantage = advantage - (own.sum(1, keepdim=True) - own) / others
             minibatch[group.name] = batch[group.name].copy().update({"advantage": advantage, "counts": counts})
-        yield minibatch
+        yield self.sequences(minibatch)
         self.track(batch)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from marl.envs.contract import Link
 from marl.envs.spaces import Data, Key
+from marl.errors import UserError
 from marl.nets.actor import Actor
 from marl.nets.heads import Choice, Joint
 from marl.nets.policy import Policy
@@ -33,6 +34,7 @@ def replay(
     columns = {(k,) if isinstance(k, str) else k: x.unbind(2) for k, x in batch.exclude("next").items(True, True)}
     said: dict[Key, tuple[Tensor, Tensor]] = {}  # Each agent's latest message, and whether it has one.
     memories: Data = {}
+    delivered = False
     for t in range(batch.shape[2]):
         data: Data = {key: column[t] for key, column in columns.items()}
         fresh = data["is_init",]
@@ -42,6 +44,7 @@ def replay(
             if any(key in said for key in link.said) and any(a.group.name == link.heard[0] for a in actors):
                 recorded = spaces[link.heard].symbols(data[link.heard]).flatten(-2)
                 data[link.heard] = _deliver(link, said, data, recorded, as_recorded)
+                delivered = True
         for actor in actors:
             key, active = actor.encoder.memory_key, data[actor.group.name, "active"]
             if key in memories:
@@ -56,6 +59,11 @@ def replay(
                     before, spoken = said.get(key, (message, active))
                     said[key] = torch.where(active.unsqueeze(-1), message, before), spoken | active
             yield actor, joint, data
+    if not delivered:
+        raise UserError(
+            f"No message is both said and heard within {batch.shape[2]} steps, so no speaker would learn. Raise "
+            "algo.steps, and model.sequence_length if it is set."
+        )
 
 
 def _deliver(

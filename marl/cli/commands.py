@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from marl import api
 from marl.config import catalogue, compose
@@ -37,7 +38,10 @@ def run_resume(arguments: Namespace) -> None:
     add_import_path(Path.cwd())
     if bad := [override for override in arguments.overrides if "=" not in override]:
         raise UserError(f"Overrides look like key=value, got '{bad[0]}'.")
-    changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(arguments.overrides))
+    try:
+        changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(arguments.overrides))
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise UserError(f"Cannot read {' '.join(arguments.overrides)}. Write, for example, frames=2000000.") from None
     if "task" in changes:
         raise UserError("task cannot change on resuming. Only frames, device and progress can.")
     api.resume(arguments.run, **changes)

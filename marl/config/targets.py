@@ -42,6 +42,8 @@ def import_module(name: str) -> Any:
     importlib.invalidate_caches()
     try:
         return importlib.import_module(name)
+    except SyntaxError as error:
+        raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}") from None
     except ModuleNotFoundError as error:
         raise UserError(f"Cannot import '{name}': {error}. Install it, or run from the folder that holds it.") from None
 
@@ -112,6 +114,12 @@ def describe(thing: Any) -> Any:
     if isinstance(thing, Path):
         return str(thing.absolute())
     if isinstance(thing, Settings):
+        rebuilt = vars(dataclasses.replace(thing))  # type: ignore[type-var]
+        if lost := [name for name in vars(thing) if name not in rebuilt and not name.startswith("_")]:
+            raise UserError(
+                f"{type(thing).__name__}.{lost[0]} was set on the object, but a run keeps only annotated attributes. "
+                f"Declare it in the class, as `{lost[0]}: TYPE = DEFAULT`."
+            )
         return {"_target_": _name(type(thing))} | options_of(thing)
     if isinstance(thing, functools.partial) and not thing.args:
         return {"_target_": _name(thing.func)} | describe(thing.keywords)

@@ -106,7 +106,8 @@ class Contract:
         state: what the critic sees, if the env says.
         turns: the group that acts at each step of a round, if the env promises a fixed order.
         waits: whether an agent can be inactive and still have a future.
-        unused: the env's observations that no network sees.
+        remarks: how the specs were read, where their author may have meant something else.
+        action_nodes: the Composites of the action spec, each with its shape after the batch.
         messages: the batch keys of the actions that are messages, for interventions.
     """
 
@@ -117,7 +118,8 @@ class Contract:
     messages: tuple[Key, ...] = ()
     links: tuple[Link, ...] = ()
     waits: bool = False
-    unused: tuple[Key, ...] = ()
+    remarks: tuple[str, ...] = ()
+    action_nodes: tuple[tuple[Key, tuple[int, ...]], ...] = ()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Contract":
@@ -134,8 +136,15 @@ class Contract:
         return ((group, action) for group in self.groups for action in group.actions)
 
     def describe(self) -> str:
-        text = "Agents: " + ", ".join(f"{group.name} x{group.n_agents}" for group in self.groups)
-        return text + f". No network sees {', '.join(map(dotted, self.unused))}" * bool(self.unused)
+        groups = ", ".join(f"{group.name} x{group.n_agents}" for group in self.groups)
+        return "\n".join([f"Agents: {groups}", *(f"Note: {remark}" for remark in self.remarks)])
+
+    def write_action(self, step: TensorDictBase, space: Space, value: Tensor) -> None:
+        """Put an action into an env's TensorDict, under nodes of the batch sizes that its spec has."""
+        for key, shape in self.action_nodes:
+            if step.get(key, None) is None:
+                step.set(key, TensorDict(batch_size=(*step.batch_size, *shape), device=step.device))
+        step.set(space.env_key, value.reshape((*step.batch_size, *space.env_shape)))
 
     def require_match(self, trained: "Contract") -> None:
         """Refuse weights that were trained on other inputs or actions. The number of envs does not matter."""
@@ -205,12 +214,11 @@ class Contract:
         data: Data = {}
         for prefix, step in (((), rollout), (("next",), rollout["next"])):
             seen = self.read_inputs(step, lead) | {space.key: _read(step, space, lead) for space in self.state}
+            seen |= {space.key: _read(step, space, (*lead, g.n_agents)) for g in self.groups for space in g.notes}
             data |= {(*prefix, *key): value for key, value in seen.items()}
         data |= {("next", *key): value for key, value in self.read_outcome(rollout["next"], lead).items()}
         for group, action in self.actions():
             data[action.space.key] = _read(rollout, action.space, (*lead, group.n_agents))
-        for group in self.groups:
-            data |= {space.key: _read(rollout, space, (*lead, group.n_agents)) for space in group.notes}
         for key in extras:
             data[key] = rollout[key].reshape(*lead, *rollout[key].shape[rollout.ndim :])
         return TensorDict({key: value.contiguous() for key, value in data.items()}, batch_size=lead)

@@ -1,7 +1,8 @@
 """A `Game` as a TorchRL env."""
 
 import copy
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from marl.envs.contract import RESERVED
-from marl.envs.game import Game, Split, Step
+from marl.envs.game import Agents, Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
 from marl.envs.layout import flag, set_specs, to_tensordict
 from marl.envs.random_play import act_at_random
@@ -46,12 +47,15 @@ class GameEnv(EnvBase):
         game = self.game
         self.turns, self.messages, self.links = game.turns, game.messages, game.links()
         self._groups = dict(self.game.specs())
+        if not all(isinstance(group, Agents) for group in self._groups.values()):
+            raise UserError("specs must return {name: marl.Agents(observation, action)}, with an entry for each group.")
         self._sizes = {name: group.n for name, group in self._groups.items()}
         self.traits = {name: {"memory": group.memory, "shared": group.shared} for name, group in self._groups.items()}
         if clash := RESERVED & set(self._groups):
             raise UserError(f"A group cannot be called {sorted(clash)}: batches use that key. Rename it.")
         if strangers := set(game.turns) - set(self._groups):
             raise UserError(f"turns names {sorted(strangers)}, but the groups are {list(self._groups)}.")
+        self.remarks = tuple(_misspelt_hooks(game))
         self._never = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
         self._always = {name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()}
         self.seed_stack(Random.from_seeds([0], self.device))
@@ -99,6 +103,8 @@ class GameEnv(EnvBase):
         game, state = self.game, self.state
         seen: Data = {("is_init",): (self._t == 0)[:, None]}
         for heading, by_group in (("observation", game.observe(state)), *self._optional().items()):
+            if not isinstance(by_group, Mapping):
+                raise UserError(f"A game must give its {heading} as a dict by group, got {type(by_group).__name__}.")
             for name, value in by_group.items():
                 seen |= unnest(value, (name, heading))
         for name, active in (self._always | dict(game.active(state))).items():
@@ -119,11 +125,16 @@ class GameEnv(EnvBase):
         return seen
 
     def snapshot(self) -> dict[str, Any]:
-        return {"state": dict(self.state), "keys": self._keys, "episode": self._episode, "t": self._t}
+        return {
+            "state": {name: x.clone() for name, x in self.state.items()},
+            "keys": self._keys,
+            "episode": self._episode,
+            "t": self._t,
+        }
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self._require_same_layout(snapshot["state"])
-        self.state = {name: value.to(self.device) for name, value in snapshot["state"].items()}
+        self.state = {name: value.to(self.device, copy=True) for name, value in snapshot["state"].items()}
         self._keys, self._episode, self._t = (snapshot[name].to(self.device) for name in ("keys", "episode", "t"))
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -180,11 +191,13 @@ class GameEnv(EnvBase):
 
     def _reward(self, reward: Tensor | Mapping[str, Tensor], name: str) -> Tensor:
         shape = self._always[name].shape
-        own = reward if isinstance(reward, Tensor) else reward.get(name)
-        if own is None or own.shape not in (shape[:1], shape):
+        if isinstance(reward, Mapping) and (strangers := reward.keys() - self._groups.keys()):
+            raise UserError(f"The reward names {sorted(strangers)}, but the groups are {list(self._groups)}.")
+        own = reward.get(name) if isinstance(reward, Mapping) else reward
+        if not isinstance(own, Tensor) or own.shape not in (shape[:1], shape):
             raise UserError(
-                f"The reward of '{name}' must have shape [env] = {list(shape[:1])} or [env, agent] = "
-                f"{list(shape)}, got {'none' if own is None else list(own.shape)}."
+                f"The reward of '{name}' must be a tensor of shape [env] = {list(shape[:1])} or [env, agent] = "
+                f"{list(shape)}, got {list(own.shape) if isinstance(own, Tensor) else own}."
             )
         return own.float().reshape(shape[0], -1, 1).expand(*shape, 1)
 
@@ -211,6 +224,17 @@ class GameEnv(EnvBase):
             name: torch.tensor([turn == name for turn in self.turns], device=self.device) for name in self._groups
         }
         self.waits = bool(self.turns or game.active(self.state))
+
+
+def _misspelt_hooks(game: Game) -> Iterator[str]:
+    unwritten = [n for n, hook in vars(Game).items() if callable(hook) and getattr(type(game), n) is hook]
+    for name, member in vars(type(game)).items():
+        if (
+            callable(member)
+            and not hasattr(Game, name)
+            and (near := difflib.get_close_matches(name, unwritten, 1, 0.85))
+        ):
+            yield f"Nothing calls the game's `{name}`. Did you mean `{near[0]}`?"
 
 
 def _require(name: str | Key, value: Any, shape: torch.Size, dtype: torch.dtype, source: str = "expected") -> None:

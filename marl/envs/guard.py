@@ -77,6 +77,13 @@ class GuardTransform(Transform):
     def _inv_call(self, step: TensorDictBase) -> TensorDictBase:
         return step.update(admit_step(self.guard, step, self.guard.contract.read_inputs(step, (step.numel(),))))
 
+    # Copies, because an env may hand out its own state and then change it in place, under the stored batch.
+    def _step(self, step: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        return after.clone()
+
+    def _reset(self, step: TensorDictBase | None, fresh: TensorDictBase) -> TensorDictBase:
+        return fresh.clone()
+
 
 def admit_step(guard: Guard, step: TensorDictBase, seen: Data) -> Data:
     """Pass the actions of an env's own TensorDict through the guard; `seen` holds masks and `active`."""

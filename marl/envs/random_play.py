@@ -23,5 +23,5 @@ def act_at_random(contract: Contract, step: TensorDictBase, rng: Random | None =
         else:
             low, high = space.bounds(device)
             value = (low + rng.uniform(group.n_agents, *space.shape) * (high - low)).clamp(low, high).to(space.dtype)
-        step.set(space.env_key, value.reshape((*step.batch_size, *space.env_shape)))
+        contract.write_action(step, space, value)
     return step

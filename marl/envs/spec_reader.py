@@ -3,8 +3,10 @@
 import dataclasses
 import inspect
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torchrl.data import Composite, MultiOneHot
 from torchrl.envs import EnvBase, TransformedEnv
 
@@ -17,19 +19,7 @@ UNGROUPED = "agent"
 MAX_CHOICES = 65_536
 """The most values one component of a discrete action may have."""
 
-_BOOKKEEPING = {
-    "info",
-    "active",
-    "mask",
-    "left",
-    "success",
-    "is_init",
-    "step_count",
-    "episode_reward",
-    "answer",
-    "heard_from",
-}
-_NOT_OBSERVED = _BOOKKEEPING | {"state"}
+_BOOKKEEPING = {"info", "active", "mask", "success", "is_init", "step_count", "episode_reward"}
 
 
 def read_contract(env: EnvBase) -> Contract:
@@ -42,6 +32,12 @@ def read_contract(env: EnvBase) -> Contract:
             f"The actions {sorted(set(acted.keys()) - set(names))} belong to no group, while {names} are "
             "groups. Give every group a Composite of the same name in the action and observation specs."
         )
+    teams = [name for name, spec in acted.items() if isinstance(spec, Composite)]
+    if not names and len(teams) > 1:
+        raise UserError(
+            f"The actions look like the groups {teams}, but no observation is in a group, so one agent would see "
+            f"everything and act for all. Give each its own, such as {(teams[0], 'observation')}."
+        )
     links = tuple(_declared(env, "links", ()))
     groups = tuple(_linked(_read_group(env, root), links) for root in [(name,) for name in names] or [()])
     on_a_channel = {
@@ -51,7 +47,6 @@ def read_contract(env: EnvBase) -> Contract:
         raise UserError(f"links names {dotted(min(missing))}, which is no observation or action with a message spec.")
     leaves = dict(_leaves(observed))
     state = tuple(Space.from_spec(leaves[key], key, key, len(env.batch_size)) for key in leaves if key[0] == "state")
-    used = {space.env_key for space in state} | {space.env_key for group in groups for space in group.inputs}
     actions = {dotted(action.space.key): action.space.key for group in groups for action in group.actions}
     messages = _declared(env, "messages", ())
     if strangers := [name for name in messages if name not in actions]:
@@ -64,8 +59,31 @@ def read_contract(env: EnvBase) -> Contract:
         messages=tuple(actions[name] for name in messages),
         links=links,
         waits=_declared(env, "waits", any(group.active_key for group in groups)),
-        unused=tuple(key for key in leaves if key not in used and not _BOOKKEEPING & set(key[:2])),
+        remarks=(*_declared(env, "remarks", ()), *_remarks(env, groups, state, grouped=bool(names))),
+        action_nodes=tuple(_nodes(acted, (), len(env.batch_size))),
     )
+
+
+def _remarks(env: EnvBase, groups: tuple[Group, ...], state: tuple[Space, ...], grouped: bool) -> Iterator[str]:
+    used = {space.env_key for group in groups for space in (*state, *group.inputs, *group.notes)}
+    used |= {group.terminated_key for group in groups if group.terminated_key}
+    leaves = [key for key, _ in _leaves(env.full_observation_spec)]
+    if unused := [dotted(key) for key in leaves if key not in used and not _BOOKKEEPING & set(key[:2])]:
+        yield f"No network sees {', '.join(unused)}. Put it in a group, or for the critic under 'state' at the root."
+    if not grouped and len(groups[0].actions) > 1:
+        seen = ", ".join(dotted(space.env_key) for space in groups[0].observations)
+        yield f"The env has no groups, so one agent sees {seen} and takes every action."
+    if not grouped and state:
+        yield "Only the critic sees 'state'. For the agent to see it, give it another name."
+    if "truncated" not in env.full_done_spec:
+        yield "The env has no 'truncated', so every ending counts as termination, a time limit too."
+
+
+def _nodes(spec: Composite, key: Key, batch_dims: int) -> Iterator[tuple[Key, tuple[int, ...]]]:
+    for name, child in spec.items():
+        if isinstance(child, Composite):
+            yield (*key, name), tuple(child.shape[batch_dims:])
+            yield from _nodes(child, (*key, name), batch_dims)
 
 
 def _linked(group: Group, links: tuple[Link, ...]) -> Group:
@@ -116,7 +134,11 @@ def _read_group(env: EnvBase, root: Key) -> Group:
 
     seen = dict(_leaves(observed))
     mask_names = {f"{key}_mask" for key in list(acted.keys())} | {"action_mask"}
-    visible = [(key, spec) for key, spec in seen.items() if key[0] not in _NOT_OBSERVED | mask_names]
+    # These are ordinary words too, so they have their meaning only in the kinds of env that write them.
+    note_names = {"answer", "heard_from"} if _declared(env, "links", None) is not None else set()
+    has_left = bool(root) and ("left",) in seen and seen["left",].dtype == torch.bool and ("active",) in seen
+    hidden = _BOOKKEEPING | {"state"} | mask_names | note_names | ({"left"} if has_left else set())
+    visible = [(key, spec) for key, spec in seen.items() if key[0] not in hidden]
     observations = spaces(visible, "observation")
     if not observations:
         raise UserError(f"The group '{name}' observes nothing. Add {(*root, 'observation')} to the specs.")
@@ -132,14 +154,16 @@ def _read_group(env: EnvBase, root: Key) -> Group:
         )
 
     rewards = env.full_reward_spec
-    reward_key = next((key for key in ((*root, "reward"), ("reward",)) if key in rewards.keys(True, True)), None)
+    found = [key for key, _ in _leaves(rewards)]
+    places = [(*root, "reward"), ("reward",), *(found if not root and len(found) == 1 else [])]
+    reward_key = next((key for key in places if key in found), None)
     if reward_key is None or math.prod(rewards[reward_key].shape[batch_dims:]) not in (1, n_agents):
         raise UserError(
             f"The group '{name}' needs a reward at {(*root, 'reward')} or at the root, with one value per env "
             f"or one for each of its {n_agents} agents. The reward spec has {env.reward_keys}."
         )
     # TorchRL resets an env when any entry of its done spec is true, so an agent's exit can be `left` instead.
-    exits = [(*root, "left")] * (("left",) in seen)
+    exits = [(*root, "left")] * has_left
     exits += [key for key in env.full_done_spec.keys(True) if root and key == (*root, "terminated")]
     active_key = next(((*root, key) for key in ("active", "mask") if (key,) in seen), None)
     if active_key and math.prod(seen[active_key[-1:]].shape[batch_dims:]) != n_agents:
@@ -150,7 +174,7 @@ def _read_group(env: EnvBase, root: Key) -> Group:
     notes = {
         key: Space.from_spec(spec, (name, *key), (*root, *key), batch_dims, len(agent_shape))
         for key, spec in seen.items()
-        if key[0] in ("answer", "heard_from")
+        if key[0] in note_names
     }
     answers = [(name, "action", *key[1:]) for key in notes if key[0] == "answer"]
     fitting = [a.space.key for a in actions if a.space.kind == "category" and [a.space.key] == answers]

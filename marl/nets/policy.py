@@ -106,8 +106,7 @@ class Policy(TensorDictModule):
                 data[key] = memory.reshape(*lead, *memory.shape[-2:])
         out = self.act(data, explore=interaction_type() == InteractionType.RANDOM)
         for _, action in self.contract.actions():
-            space = action.space
-            tensordict.set(space.env_key, out[space.key].reshape((*tensordict.batch_size, *space.env_shape)))
+            self.contract.write_action(tensordict, action.space, out[action.space.key])
         for key in self.extras:
             tensordict.set(key, out[key].reshape(*tensordict.batch_size, *out[key].shape[2:]))
         return tensordict

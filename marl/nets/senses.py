@@ -63,7 +63,12 @@ class Vector(Sense):
         space = self.spaces[0]
         lead = value.shape[: value.ndim - len(space.shape)]
         if self._one_hot:
-            value = one_hot(space.to_index(value), space.n)
+            try:
+                value = one_hot(space.to_index(value), space.n)
+            except RuntimeError as error:
+                raise UserError(
+                    f"{dotted(space.env_key)} must be {space.allowed()}: {error}. Run `marl check`."
+                ) from None
         elif space.kind == "integer" and space.bounded:
             low, high = space.bounds(value.device)
             value = (value - low) / (high - low).clamp_min(1)
@@ -141,10 +146,17 @@ class Custom(Sense):
 
     def __init__(self, rng: Random, spaces: Sequence[Space], model: MLP) -> None:
         super().__init__()
-        if model.normalise:
-            raise UserError("model.normalise applies to the built-in encoders. Normalise inside model.encoder.")
         self.spaces = tuple(spaces)
+        real = [i for i, space in enumerate(spaces) if model.normalise and space.kind == "real"]
+        self.normalisers: Any = nn.ModuleDict({str(i): Vector(rng, spaces[i], model) for i in real})
         build = model.encoder
+        if not callable(build) or isinstance(build, nn.Module):
+            raise UserError(f"model.encoder must be a class, as in model.encoder._target_=my.Encoder; got {build!r}.")
+        needed = [
+            p for p in parameters_of(build).values() if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
+        ]
+        if missing := [p.name for p in needed if p.name != "shape"]:
+            raise UserError(f"The encoder needs model.encoder.{missing[0]}. Only `shape` is given to it unasked.")
         self.label = getattr(build, "func", build).__name__
         if "shape" in parameters_of(build):
             build = functools.partial(build, shape=self._nest([space.shape for space in spaces]))
@@ -154,8 +166,14 @@ class Custom(Sense):
 
     def forward(self, *values: Tensor) -> Tensor:
         lead = values[0].shape[: values[0].ndim - len(self.spaces[0].shape)]
-        rows = self._nest([value.flatten(1, len(lead) - 1) for value in values])
+        own = self.normalisers
+        scaled = [own[str(i)](x).view(x.shape).to(x.dtype) if str(i) in own else x for i, x in enumerate(values)]
+        rows = self._nest([value.flatten(1, len(lead) - 1) for value in scaled])
         return self.module(rows, lead[0]).view(*lead, -1)
+
+    def track(self, *values: Tensor) -> None:
+        for i, normaliser in self.normalisers.items():
+            normaliser.track(values[int(i)])
 
     def _nest(self, leaves: Sequence[Any]) -> Any:
         return nest({space.key[1:]: leaf for space, leaf in zip(self.spaces, leaves, strict=True)})["observation"]

@@ -67,5 +67,5 @@ def _describe(contract: Contract, policy: Policy) -> Iterator[str]:
             yield f"  does {line(space)}, {head}"
     for space in contract.state:
         yield f"critic sees {line(space)}"
-    for key in contract.unused:
-        yield f"nobody sees {dotted(key)}: put it in a group, or under 'state' for the critic"
+    for remark in contract.remarks:
+        yield f"note: {remark}"

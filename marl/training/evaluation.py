@@ -75,11 +75,12 @@ class Evaluator:
             step = env.reset()
             while left.any():
                 step = policy(step)
-                for _, action in contract.actions():
+                for group, action in contract.actions():
                     if intervention and (space := action.space).key in contract.messages:
                         said = step[space.env_key]
                         rows = said.reshape((self._width, -1, *space.shape))
-                        step[space.env_key] = intervene(intervention, rows, space.idle(device)).view_as(said)
+                        active = contract.read_inputs(step, (self._width,))[group.name, "active"]
+                        step[space.env_key] = intervene(intervention, rows, active, space.idle(device)).view_as(said)
                 counts = left > 0
                 if watch:
                     watch(step, counts)

@@ -44,9 +44,9 @@ def start(config: RunConfig) -> list[Run]:
                 for seed, folder in folders.items():
                     folder.create(stored | {"seed": seed, "seeds": None, "run_dir": str(folder.dir)}, data)
                     folder.update_summary(status="waiting", seed=seed, frames=0, frames_per_second=None, eval=None)
-                if unnamed := [name for name in targets_in(stored) if name.startswith(IN_MEMORY)]:
+                if any(name.startswith((IN_MEMORY, "__main__.")) for name in targets_in(stored)):
                     tell(
-                        f"Note: {unnamed[0].split(':')[1]} cannot be imported, so only this process can find it again."
+                        "Note: this run uses code that cannot be imported, so `marl eval` and `resume` cannot find it."
                     )
             _train(trainer, Records([folders[seed] for seed in stack], trainer.env.contract), reason, root)
     return [Run(folder) for folder in folders.values()]

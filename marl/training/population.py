@@ -29,16 +29,23 @@ def settle(policy: Policy, population: PopulationConfig, rollout_frames: int) ->
         return
     if set(population.frozen) == set(actors):
         raise UserError("population.frozen names every group, so nobody would learn. Use `marl eval` instead.")
-    teachers = {actor.group.name: actor for actor in load_policy(population.teacher, "best", "cpu").actors}
+    teacher = load_policy(population.teacher, "best", "cpu")
+    teachers = {actor.group.name: actor for actor in teacher.actors}
     for name in population.frozen:
-        try:
-            actors[name].load_state_dict(join_states([teachers[name].state_dict()] * policy.stack))
-        except (KeyError, RuntimeError):
+        if name not in teachers or _design(teachers[name], teacher) != _design(actors[name], policy):
             raise UserError(
                 f"The '{name}' of {population.teacher} does not fit this run. Use the task and model keys that it "
                 "was trained with, which are in its config.yaml."
-            ) from None
+            )
+        actors[name].load_state_dict(join_states([teachers[name].state_dict()] * policy.stack))
         actors[name].requires_grad_(False).frozen = True
+
+
+def _design(actor: Actor, policy: Policy) -> tuple[object, ...]:
+    """All that decides what an actor does with given weights."""
+    spaces = [*actor.group.inputs, *(action.space for action in actor.group.actions)]
+    shapes = {name: (len(x) // policy.stack, x.shape[1:]) for name, x in actor.state_dict().items()}
+    return spaces, [space.message for space in spaces], shapes, policy.model.activation
 
 
 def renew(

@@ -15,7 +15,7 @@ from marl.envs.spaces import Data
 from marl.errors import UserError
 from marl.nets.policy import Policy
 from marl.notices import tell
-from marl.randomness import Random, global_seed
+from marl.randomness import Random, global_seed, global_state
 
 
 class Rollout(Protocol):
@@ -34,6 +34,20 @@ def make_rollout(env: EnvBase, policy: Policy, steps: int, rng: Random) -> Rollo
     return (GameRollout if isinstance(env, GameEnv) else CollectorRollout)(env, policy, steps, rng)
 
 
+class _Storage:
+    """Tensors `[env, time, ...]`, allocated at the first write."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.tensors: Data = {}
+
+    def write(self, t: int, row: Data) -> None:
+        if not self.tensors:
+            self.tensors = {key: x.new_empty((len(x), self.steps, *x.shape[1:])) for key, x in row.items()}
+            self._columns: list[list[Tensor]] = [[x[:, i] for x in self.tensors.values()] for i in range(self.steps)]
+        torch._foreach_copy_(self._columns[t], [row[key] for key in self.tensors])
+
+
 class GameRollout:
     """Steps a game's tensor functions into storage that is allocated once and overwritten by every batch."""
 
@@ -42,7 +56,8 @@ class GameRollout:
         env.seed_stack(rng)
         env.restart()
         self._memory: Data = {}
-        self._columns: list[list[Tensor]] = []
+        self._before, self._after = _Storage(steps), _Storage(steps)
+        self._batch: TensorDict | None = None
 
     @torch.no_grad()
     def collect(self, rng: Random) -> TensorDict:
@@ -51,7 +66,7 @@ class GameRollout:
         lead = (policy.stack, env.batch_size[0] // policy.stack)
         # A CPU can look whether any episode ended. A GPU would have to wait for that, so it always resets.
         may_look = env.device.type == "cpu"
-        generator = torch.get_rng_state()
+        generators = global_state(env.device)
         seen = env.look()
         for t in range(self.steps):
             inputs = {key: x.unflatten(0, lead) for key, x in seen.items() if key[0] != "state"}
@@ -59,33 +74,30 @@ class GameRollout:
             acted = policy.act(inputs | self._memory, explore=True, turn=turn)
             self._memory = {key: acted[key] for key in policy.memories}
             row = seen | {key: x.flatten(0, 1) for key, x in acted.items()}
+            row.pop(("success",), None)
+            # Stored first: an observation may be a view of a state that `step` changes in place.
+            self._before.write(t, row)
             outcome = env.advance(env.guard.admit(row))
             seen = env.look()
-            row.pop(("success",), None)
-            self._store(t, row | {("next", *key): x for key, x in (seen | outcome).items()}, lead)
+            self._after.write(t, {("next", *key): x for key, x in (seen | outcome).items()})
             done = outcome["done",][:, 0]
             if (t + 1) % (len(turns) or 1) == 0 and (not may_look or done.any()):
                 env.restart(done)
                 seen = env.look()
-        if not torch.equal(generator, torch.get_rng_state()):
+        if generators != global_state(env.device):
             raise UserError(
-                "The game drew from torch's global generator, so its runs could be neither repeated nor resumed. "
+                "The game drew from a global generator, so its runs could be neither repeated nor resumed. "
                 "Draw from `rng` instead: rng.uniform(3), rng.normal(2), rng.integers(5)."
             )
+        if self._batch is None:
+            tensors = self._before.tensors | self._after.tensors
+            self._batch = TensorDict({key: x.unflatten(0, lead) for key, x in tensors.items()}, (*lead, self.steps))
         if len(turns) > 1 and self._batch["next", "done"].unflatten(2, (-1, len(turns)))[:, :, :, :-1].any():
             raise UserError(
                 f"An episode ended in the middle of a round, but the game promises the turns {turns}. End episodes "
                 "only after the last turn, or remove `turns` and say whose turn it is in `active`."
             )
         return self._batch
-
-    def _store(self, t: int, row: Data, lead: tuple[int, int]) -> None:
-        if not self._columns:
-            storage = {key: x.new_empty((len(x), self.steps, *x.shape[1:])) for key, x in row.items()}
-            self._keys = list(storage)
-            self._columns = [[x[:, i] for x in storage.values()] for i in range(self.steps)]
-            self._batch = TensorDict({k: x.unflatten(0, lead) for k, x in storage.items()}, (*lead, self.steps))
-        torch._foreach_copy_(self._columns[t], [row[key] for key in self._keys])
 
     def state_dict(self) -> dict[str, Any]:
         return {"env": self.env.snapshot(), "memory": {key[0]: x for key, x in self._memory.items()}}

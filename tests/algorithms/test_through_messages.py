@@ -12,6 +12,7 @@ from marl.envs.channel import Channel
 from marl.envs.contract import Link
 from marl.envs.spaces import one_hot
 from marl.envs.wrappers import Population, WithChannel
+from marl.errors import UserError
 from marl.games.referential import Referential
 from marl.games.switch_riddle import SwitchRiddle
 from marl.games.task_and_talk import TaskAndTalk
@@ -87,7 +88,7 @@ def test_noise_in_the_loss_is_the_channels():
 @pytest.mark.parametrize(("max_steps", "tell", "target"), [(1, 0, 0.9 * 5), (None, 1, -1)])
 def test_the_dial_loss_by_hand(max_steps, tell, target):
     """On the first day, waiting meets a time limit and still has a future, while telling ends the game wrongly."""
-    run = trainer(SwitchRiddle(max_steps=max_steps), DIAL(steps=1, gamma=0.9, exploration=0))
+    run = trainer(SwitchRiddle(max_steps=max_steps), DIAL(steps=2, gamma=0.9, exploration=0))
     always_output(run.policy.actors[0].body, [0.0, 0, 2 - 2 * tell, 2 * tell])  # The switch, then wait and tell.
     always_output(run.learner.loss.target_actors[0].body, [9.0, 9, 3, 5])
     assert run.learner.loss(prepared(run))["loss_q"].item() == pytest.approx((target - 2) ** 2)
@@ -120,3 +121,19 @@ def test_gradients_through_messages_teach_the_referential_game(algo):
     for _ in range(250):
         run.iterate()
     assert run.validate(run.policy)[0]["success"] > 0.9
+
+
+class NoPromisedTurns(Referential):
+    turns = ()
+
+    def active(self, state):
+        return {"speaker": ~state["spoken"][:, None], "listener": state["spoken"][:, None]}
+
+
+@pytest.mark.parametrize("algo", [Gumbel, DIAL])
+def test_the_speaker_learns_without_fixed_turns_or_the_run_says_why_not(algo):
+    run = trainer(NoPromisedTurns(), algo(steps=2))
+    run.iterate()
+    assert all(p.grad.any() for p in run.policy.actors[0].parameters())
+    with pytest.raises(UserError, match="no speaker would learn"):
+        trainer(NoPromisedTurns(), algo(steps=1)).iterate()

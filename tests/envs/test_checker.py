@@ -111,7 +111,7 @@ class GlobalDraws(Walk):
         (OutOfBounds, "outputs", r"allows a number in \[-1, 1\]"),
         (LateNaN, "outputs", "observation is nan in env 0 at step 4"),
         (NoAgentDimension(), "outputs", r"expected float32 \[16, 2, 1\], got float32 \[16, 2\]"),
-        (RewardOfWrongShape(), "outputs", r"reward of 'agent' must have shape"),
+        (RewardOfWrongShape(), "outputs", r"reward of 'agent' must be a tensor of shape"),
         (StateChangesType(), "outputs", r"state\['x'\]: reset gave float32"),
         (NoLegalAction(), "outputs", "no legal action"),
         (ResetsEveryone, "a partial reset", "_reset"),

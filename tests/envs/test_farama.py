@@ -123,3 +123,22 @@ def test_nested_spaces_of_every_kind_pass_both_ways(brief, algo):
 def test_a_wrong_name_is_refused(task, options, message):
     with pytest.raises(marl.UserError, match=message):
         marl.make_env(task, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda seen, rewards, ended, cut, infos: (seen, {"rich0": 1.0}, ended, cut, infos), "not among its possible"),
+        (lambda seen, rewards, ended, cut, infos: ({}, rewards, cut, dict.fromkeys(cut, True), infos), "no last obs"),
+        (lambda seen, rewards, ended, cut, infos: (seen, rewards, ended, infos), "step must return"),
+    ],
+)
+def test_a_gap_in_what_a_step_returns_is_not_filled_with_zeros(brief, change, message):
+    broken = type("Broken", (Leavers,), {"step": lambda self, actions: change(*Leavers.step(self, actions))})
+    with pytest.raises(marl.UserError, match=message):
+        brief(marl.PettingZoo(env=broken))
+
+
+def test_a_state_needs_no_state_space():
+    task = marl.PettingZoo(env=type("Stateful", (Leavers,), {"state": lambda self: np.zeros(3)}))
+    assert [space.shape for space in marl.make_env(task).contract.state] == [(3,)]

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torchrl.data import Bounded, Categorical, MultiOneHot, Unbounded
@@ -83,10 +84,56 @@ def test_ending_in_the_middle_of_a_promised_round_is_refused():
         trainer(Early(), MAPPO(steps=2)).iterate()
 
 
-def test_a_game_that_draws_from_the_global_generator_cannot_train():
+@pytest.mark.parametrize("draw", [torch.randn, lambda *shape: torch.tensor(np.random.randn(*shape)).float()])
+def test_a_game_that_draws_from_a_global_generator_cannot_train(draw):
     class Careless(probes.Walk):
         def reset(self, rng):
-            return {"x": torch.randn(len(rng), 2)}
+            return {"x": draw(len(rng), 2)}
 
     with pytest.raises(marl.UserError, match="Draw from `rng`"):
         trainer(Careless(), MAPPO()).iterate()
+
+
+class CountsInPlace(probes.Constant):
+    max_steps = 9
+
+    def step(self, state, actions, rng):
+        return marl.Step(state, state["one"].add_(1))
+
+
+def test_changing_the_state_in_place_does_not_rewrite_what_was_stored():
+    batch = collect(trainer(CountsInPlace(), MAPPO(steps=3)))[0, 0]
+    assert batch["agent", "observation"].flatten().tolist() == [1, 2, 3]
+    assert batch["next", "agent", "observation"].flatten().tolist() == [2, 3, 4]
+
+
+def test_a_new_default_needs_no_annotation():
+    assert CountsInPlace().max_steps == 9
+
+
+def test_what_a_run_would_lose_is_refused(brief):
+    game = probes.Walk()
+    game.scale = 7
+    with pytest.raises(marl.UserError, match=r"Walk.scale was set on the object"):
+        brief(game)
+    with pytest.raises(marl.UserError, match="annotated attributes"):
+        type("Own", (marl.Game,), {"__init__": lambda self: None})
+
+
+def test_a_misspelt_hook_is_pointed_out(brief, capsys):
+    brief(type("Typo", (probes.Walk,), {"action_masks": lambda self, state: {}})())
+    assert "Did you mean `action_mask`?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("step", lambda state: marl.Step(state, 1.0), "must be a tensor"),
+        ("step", lambda state: marl.Step(state, {"agent": state["x"], "ghost": state["x"]}), "ghost"),
+        ("observe", lambda state: state["x"], "dict by group"),
+        ("specs", lambda: {"agent": (Unbounded(1), Categorical(2))}, "marl.Agents"),
+    ],
+)
+def test_a_result_of_the_wrong_kind_is_named(brief, method, result, message):
+    with pytest.raises(marl.UserError, match=message):
+        brief(type("Wrong", (probes.Walk,), {method: lambda self, *arguments: result(*arguments[:1])})())

@@ -1,10 +1,13 @@
 import pytest
 import torch
+from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import StepCounter, TransformedEnv
 
 import marl
+from marl.algorithms.ppo import MAPPO
+from marl.envs.tasks import Factory
 from tests.support.plain_envs import Echo, Line
-from tests.support.shortcuts import assert_identical_runs
+from tests.support.shortcuts import assert_identical_runs, collect, trainer
 
 
 @pytest.mark.parametrize("algo", ["mappo", "maddpg"])
@@ -78,3 +81,56 @@ def test_seeds_of_a_plain_env_train_in_turn_and_say_so(brief, capsys):
 def test_a_bad_factory_is_refused(brief, task, message):
     with pytest.raises(marl.UserError, match=message):
         brief(task)
+
+
+class MovesInPlace(Line):
+    def observe(self):
+        return self.x
+
+    def _step(self, tensordict):
+        self.x += 1
+        kept = self.x
+        out = super()._step(tensordict.copy().set("action", torch.ones(len(kept), dtype=torch.int64)))
+        self.x = kept
+        return out.set("observation", kept)
+
+
+def test_an_env_that_changes_its_outputs_in_place_does_not_rewrite_the_batch():
+    batch = collect(trainer(Factory(build=MovesInPlace), MAPPO(steps=4)))
+    moved = batch["next", "agent", "observation"] - batch["agent", "observation"]
+    torch.testing.assert_close(moved, torch.ones_like(moved))
+
+
+class NestedActions(Line):
+    """Actions in Composites of shape [n_envs, 1], and observations at the root."""
+
+    def __init__(self, num_envs, names=("agents",)):
+        super().__init__(num_envs)
+        own = Composite(action=Bounded(0, 2, (num_envs, 1), dtype=torch.int64), shape=(num_envs, 1))
+        self.action_spec = Composite({name: own.clone() for name in names}, shape=[num_envs])
+
+    def _step(self, tensordict):
+        return super()._step({"action": tensordict["agents", "action"][:, 0]})
+
+
+def test_one_nested_action_beside_root_observations_trains(brief):
+    assert brief(NestedActions).summary["eval"]["length"] == 6
+    marl.check(NestedActions)
+
+
+def test_two_groups_of_actions_are_never_merged_into_one_agent_that_sees_all(brief):
+    with pytest.raises(marl.UserError, match="one agent would see everything"):
+        brief(lambda n: NestedActions(n, ("speaker", "listener")))
+
+
+def test_ordinary_words_stay_observations_and_special_ones_are_remarked_on():
+    def build(num_envs):
+        env = Line(num_envs)
+        names = ("observation", "left", "answer", "state")
+        env.observation_spec = Composite({name: Unbounded((num_envs, 1)) for name in names}, shape=[num_envs])
+        return env
+
+    contract = marl.make_env(build).contract
+    assert [space.env_key[0] for space in contract.groups[0].observations] == ["answer", "left", "observation"]
+    assert "Only the critic sees 'state'" in contract.describe()
+    assert "every ending counts as termination" in marl.make_env(Echo).contract.describe()

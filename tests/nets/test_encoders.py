@@ -145,6 +145,11 @@ def test_a_users_encoder_is_sized_stacked_trained_and_resumed(brief, task, encod
     assert_identical_runs(resumed[1], brief(task, "maddpg", frames=128, **config)[1])
 
 
+def test_a_users_encoder_gets_normalised_observations(brief):
+    policy = marl.load(brief(EightOrTwelve(), model={"normalise": True, "encoder": nn.Identity}))
+    assert policy.actors[0].encoder.senses[0](torch.tensor([[[14.0]]])).item() == pytest.approx(2)
+
+
 def test_an_encoder_that_acts_differently_while_learning_is_refused(brief):
     with pytest.raises(marl.UserError, match="Dropout"):
         brief(probes.Walk(), model={"encoder": lambda: nn.Sequential(nn.LazyLinear(3), nn.Dropout())})

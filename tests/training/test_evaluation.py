@@ -3,6 +3,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import marl
+from marl.language.interventions import intervene
 from marl.runs.folder import RunFolder
 from tests.support.plain_envs import Echo
 from tests.support.probes import Constant, Walk
@@ -56,3 +57,8 @@ def test_another_seed_gives_other_episodes(brief):
 def test_an_impossible_evaluation_is_refused(brief, arguments, message):
     with pytest.raises(marl.UserError, match=message):
         marl.evaluate(marl.load(brief(Walk())), **arguments)
+
+
+def test_shuffling_swaps_real_messages_and_leaves_placeholders_out():
+    said = torch.tensor([[1, 0], [0, 5], [2, 0], [0, 6], [3, 0]])
+    assert intervene("shuffle", said, said > 0, torch.tensor(0)).tolist() == [[3, 0], [0, 6], [1, 0], [0, 5], [2, 0]]

@@ -124,3 +124,10 @@ def test_crossplay_takes_the_speaker_from_the_row_and_the_listener_from_the_colu
 
 def test_runs_of_different_games_cannot_play_together(brief, cli):
     assert "cannot play with" in cli(f"crossplay {brief().dir} {brief(**{'task.vocab_size': 4}).dir}")[2]
+
+
+@pytest.mark.parametrize("difference", [{"model.activation": "tanh"}, {"task.variable_length": True}])
+def test_a_teacher_who_would_speak_differently_in_this_run_is_refused(brief, difference):
+    teacher = brief(**difference)
+    with pytest.raises(marl.UserError, match="does not fit this run"):
+        brief(population={"teacher": str(teacher.dir), "frozen": ["speaker"]})

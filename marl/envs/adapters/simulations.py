@@ -11,7 +11,7 @@ from marl.envs.adapters.groups import group_agents
 from marl.envs.adapters.gym_spaces import flatten, leaf_specs, unflatten
 from marl.envs.layout import flag
 from marl.envs.spaces import Key, dotted, dtype_name
-from marl.errors import UserError
+from marl.errors import UserError, import_extra
 
 Frame = dict[Key, np.ndarray]
 """One env's row of a TensorDict."""
@@ -88,8 +88,12 @@ class Simulation:
             if agent in self._acting
         }
         moment = self._advance(chosen)
+        if strangers := [agent for agent in moment.rewards if agent not in self._spaces]:
+            raise UserError(f"The env rewards {strangers[0]!r}, which is not among its possible_agents.")
         # Agents cut off with the episode would have played on, so only they keep a future.
         cut_off = {agent for agent, flag in moment.truncated.items() if flag and not moment.terminated.get(agent)}
+        if moment.over and (blind := [agent for agent in cut_off if moment.observations.get(agent) is None]):
+            raise UserError(f"{blind[0]!r} was truncated with no last observation, which its value needs. Return one.")
         self._left |= {agent for agent, flag in moment.terminated.items() if flag}
         self._left |= set() if moment.over else cut_off
         frame = self._frame(moment)
@@ -144,9 +148,18 @@ def _fill(frame: Frame, key: Key, index: tuple[Any, ...], value: Any) -> None:
 
 def _state_space(env: Any) -> Any:
     try:
-        return env.state_space if env.state() is not None else None
+        state = env.state()
     except (AttributeError, NotImplementedError, TypeError):
         return None
+    box = import_extra("gymnasium.spaces", "pettingzoo").Box
+    return None if state is None else getattr(env, "state_space", None) or box(-np.inf, np.inf, np.shape(state))
+
+
+def _returned(values: Any, count: int, call: str) -> Any:
+    if not isinstance(values, tuple) or len(values) != count:
+        wanted = "observations, rewards, terminations, truncations, infos" if count == 5 else "observations, infos"
+        raise UserError(f"The env's {call} must return ({wanted}), as in current PettingZoo and Gymnasium.")
+    return values
 
 
 def _agent_spaces(env: Any) -> dict[Any, tuple[Any, Any]]:
@@ -158,10 +171,10 @@ class Parallel(Simulation):
         super().__init__(env, _agent_spaces(env))
 
     def _start(self, seed: int) -> Moment:
-        return Moment(*self.env.reset(seed=seed), acting=list(self.env.agents))  # type: ignore[misc]
+        return Moment(*_returned(self.env.reset(seed=seed), 2, "reset"), acting=list(self.env.agents))  # type: ignore[misc]
 
     def _advance(self, actions: dict[Any, Any]) -> Moment:
-        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        observations, rewards, terminated, truncated, infos = _returned(self.env.step(actions), 5, "step")
         over = all(terminated.get(agent) or truncated.get(agent) for agent in self.env.agents)
         acting = list(observations if over else self.env.agents)
         return Moment(observations, infos, acting, rewards, terminated, truncated, over)
@@ -204,11 +217,13 @@ class Single(Simulation):
         super().__init__(env, {"agent": (env.observation_space, env.action_space)})
 
     def _start(self, seed: int) -> Moment:
-        observation, info = self.env.reset(seed=seed)
+        observation, info = _returned(self.env.reset(seed=seed), 2, "reset")
         return Moment({"agent": observation}, {"agent": info}, ["agent"])
 
     def _advance(self, actions: dict[Any, Any]) -> Moment:
-        observation, reward, terminated, truncated, info = ({"agent": x} for x in self.env.step(actions["agent"]))
+        observation, reward, terminated, truncated, info = (
+            {"agent": x} for x in _returned(self.env.step(actions["agent"]), 5, "step")
+        )
         over = bool(terminated["agent"] or truncated["agent"])
         return Moment(observation, info, ["agent"], reward, terminated, truncated, over)
 

@@ -1,0 +1,2 @@
+defaults:
+  - referential_q_learning@_here_

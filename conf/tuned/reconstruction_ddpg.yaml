@@ -1,0 +1,2 @@
+defaults:
+  - referential_ddpg@_here_

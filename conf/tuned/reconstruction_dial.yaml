@@ -1,0 +1,2 @@
+defaults:
+  - referential_dial@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - referential_gumbel@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - referential_ppo@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - referential_reinforce@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - referential_sac@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - spread_q_learning@_here_

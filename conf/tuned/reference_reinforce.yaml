@@ -1,0 +1,2 @@
+defaults:
+  - spread_reinforce@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - spread_sac@_here_
