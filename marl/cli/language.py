@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from marl.data.cells import printable
 from marl.errors import UserError
 from marl.report.language import analyse_table
-from marl.report.utterances import printable
 
 SHOWN_ENTRIES = 64
 RUN_OPTIONS = ("checkpoint", "episodes", "out")

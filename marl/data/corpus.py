@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from marl.data.arrays import read_arrays
+from marl.data.cells import printable
 from marl.data.dataset import MAX_ROWS, Attribute, Dataset, listed
 from marl.data.images import read_images, visible_files
 from marl.data.meanings import AttributeGrid, FeatureTable, Meanings, Subset
@@ -37,7 +38,7 @@ class Corpus:
     ) -> None:
         self._whole, self._parts, self._fingerprint, self._ids = functools.cache(whole), parts, fingerprint, ids
         self._subsets: dict[tuple[torch.device, int], Meanings] = {}
-        self.account = "\n  ".join(notes)
+        self.account = "\n  ".join(map(printable, notes))
 
     def meanings(self, device: torch.device, split: str) -> Meanings:
         rows = self._parts[split]
@@ -79,6 +80,9 @@ def file_corpus(path: Path, columns: Columns, image_size: int, splitting: Splitt
         return _file_corpus(path, columns, image_size, splitting, by_label, version)
     except OSError as error:
         raise UserError(f"task.path: cannot read {error.filename or path}: {error.strerror or error}.") from None
+    except UserError as error:
+        # Any of them may quote a file's name or content.
+        raise UserError(printable(str(error))) from None
 
 
 @functools.lru_cache(maxsize=2)
@@ -153,6 +157,6 @@ def _on_device(data: Dataset, device: torch.device) -> Meanings:
         torch.from_numpy(data.features).to(device),
         torch.from_numpy(codes.T.copy()).to(device),
         {name: attribute.values for name, attribute in data.attributes.items()},
-        [data.name(row) for row in range(len(data.features))],
+        [printable(data.name(row)) for row in range(len(data.features))],
         torch.from_numpy(data.label[1].codes) if data.label else None,
     )

@@ -1,95 +1,166 @@
-"""From a text file, as a person or a spreadsheet saved it, to named columns of cells."""
+"""From a text file, as a person or a spreadsheet saved it, to columns of cells. It must not import torch."""
 
+import contextlib
 import csv
 import io
 import itertools
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from marl.data.cells import tidy
 from marl.errors import UserError
 
-MAX_BYTES = 50_000_000
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
-# Full-width forms, and spaces of no width. NFKC would also turn ten cubed, with its superscript, into 103.
-_PLAIN = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x200B: None, 0xFEFF: None}
+SAMPLE = 200
+"""The separator and the header are found from this many rows."""
 
 Row = tuple[int, list[str]]
 """A line number and its cells."""
+
+
+class Limits(NamedTuple):
+    size: int
+    """In bytes."""
+    rows: int
+    fix: str
+
+
+class Required(NamedTuple):
+    """A column that the table must have. The header is then the line that names it."""
+
+    name: str
+    matches: Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Column:
+    path: Path
+    name: str
+    cells: list[str]
+    lines: list[int]
+
+    def error(self, cell: str, problem: str) -> UserError:
+        return UserError(f"{self.path}, line {self.lines[self.cells.index(cell)]}: the {self.name!r} cell {problem}.")
 
 
 @dataclass(frozen=True)
 class Sheet:
     path: Path
     separator: str
-    columns: dict[str, list[str]]
-    """Only the first may have no name, as the index that pandas and R write has none."""
+    columns: list[Column]
+    """Names may be empty, or repeat."""
     header_line: int
     lines: list[int]
     notes: list[str]
 
-    def where(self, column: str, cell: str) -> str:
-        return f"{self.path}, line {self.lines[self.columns[column].index(cell)]}, column '{column}'"
+
+def read_sheet(path: Path, limits: Limits, clean: Callable[[str], str], required: Required | None = None) -> Sheet:
+    """Every cell passes through `clean`. Titles, empty rows and repeats of the header are skipped."""
+    text = _lines(path, limits)
+    samples = {separator: _sample(text, separator) for separator in SEPARATORS}
+    separator, header_line = _by_name(path, samples, required) if required else _by_shape(path, samples)
+    header: list[str] = []
+    rows, lines, titles, repeats = [], [], 0, 0
+    for line, cells in _rows(path, text, separator, clean):
+        if line < header_line:
+            titles += 1
+        elif not header:
+            header = cells
+        elif cells == header:
+            repeats += 1
+        elif any(cells[len(header) :]) or any(header[len(cells) :]):
+            raise UserError(
+                f"{path}, line {line} has {len(cells)} cells, but the header on line {header_line} has {len(header)}. "
+                f"Give every row a cell for each column, quote cells that contain {SEPARATORS[separator]}, and "
+                "delete titles, notes and totals."
+            )
+        elif len(rows) == limits.rows:
+            raise UserError(f"{path} has over {limits.rows:,} rows, which is the limit for a table. {limits.fix}")
+        else:
+            rows.append(cells + [""] * (len(header) - len(cells)))
+            lines.append(line)
+    if not rows:
+        raise UserError(f"{path} has no rows of data. It needs a line of column names, then a line for each row.")
+    notes = [f"title lines skipped above the header: {titles}"] * (titles > 0)
+    notes += [f"repeats of the header skipped: {repeats}"] * (repeats > 0)
+    columns = [Column(path, name, [row[i] for row in rows], lines) for i, name in enumerate(header)]
+    return Sheet(path, separator, columns, header_line, lines, notes)
 
 
-def tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).translate(_PLAIN).split())
-
-
-def read_sheet(path: Path) -> Sheet:
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise UserError(
-            f"{path} has {size / 1e6:,.0f} MB, and the limit for a table is {MAX_BYTES // 10**6} MB. Save numbers "
-            "as a .npy or .npz file, which may be much larger."
-        )
+def _lines(path: Path, limits: Limits) -> list[str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if (size := path.stat().st_size) > limits.size:
+            raise UserError(
+                f"{path} has {size / 1e6:,.0f} MB, and the limit for a table is {limits.size // 10**6} MB. {limits.fix}"
+            )
+        return io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8'.") from None
-    if "\0" in text:
-        raise UserError(f"{path} is not UTF-8 text: it has zero bytes. Save it as 'CSV UTF-8'.")
-    separator = _separator(path, text)
-    rows = list(_rows(path, text, separator, strict=True))
-    top = next((i for i, (_, cells) in enumerate(rows) if _is_header(cells, rows[-1][1])), 0)
-    if len(rows) < top + 2:
-        raise UserError(f"{path} has no rows of data. It needs a line of column names, then a line for each thing.")
-    (header_line, header), body = rows[top], rows[top + 1 :]
-    data = [row for row in body if row[1] != header]
-    notes = [f"title lines skipped above the header: {top}"] * (top > 0)
-    notes += [f"repeats of the header skipped: {len(body) - len(data)}"] * (len(data) < len(body))
-    columns = _columns(path, rows[top], data, separator)
-    return Sheet(path, separator, columns, header_line, [line for line, _ in data], notes)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _is_header(cells: list[str], last: list[str]) -> bool:
-    """A title fills one cell. So does the header of a table with one named column."""
-    filled = [i for i, cell in enumerate(cells) if cell]
-    return len(filled) > 1 or (filled == [1] and sum(map(bool, last)) == 2)
+def _records(text: list[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
+    """The first and last line of each row, and its cells."""
+    reader, first = csv.reader(text, delimiter=separator, skipinitialspace=True), 1
+    for cells in reader:
+        yield first, reader.line_num, cells
+        first = reader.line_num + 1
 
 
-def _rows(path: Path, text: str, separator: str, strict: bool) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _sample(text: list[str], separator: str) -> list[Row]:
+    rows = ((line, list(map(tidy, cells))) for line, _, cells in _records(text, separator))
+    sample: list[Row] = []
+    # With the wrong separator a cell may outgrow csv's limit. With the right one, `_rows` reports it.
+    with contextlib.suppress(csv.Error):
+        sample.extend(itertools.islice((row for row in rows if any(row[1])), SAMPLE))
+    return sample
+
+
+def _rows(path: Path, text: list[str], separator: str, clean: Callable[[str], str]) -> Iterator[Row]:
     line = 1
     try:
-        for raw in reader:
-            # An unclosed quote swallows the rows below it.
-            if strict and any(cell.count("\n") and cell.count(separator) >= max(len(raw) - 1, 2) for cell in raw):
-                raise csv.Error("a quoted cell runs on over whole rows")
-            if any(cells := [tidy(cell) for cell in raw]):
+        for _, last, raw in _records(text, separator):
+            # A stray quote swallows the rows below it. Strict parsing of every row would refuse `"a" ,b` too.
+            if broken := [cell for cell in raw if "\n" in cell]:
+                list(csv.reader(text[line - 1 : last], delimiter=separator, skipinitialspace=True, strict=True))
+                if any(cell.count(separator) == cell.count("\n") * (len(raw) - 1) > 1 for cell in broken):
+                    raise csv.Error("a quoted cell runs on over whole rows")
+            if any(cells := list(map(clean, raw))):
                 yield line, cells
-            line = reader.line_num + 1
+            line = last + 1
     except csv.Error as error:
-        if strict:
-            raise UserError(f'{path}, line {line}: {error}. Close the quote (") or remove it.') from None
+        raise UserError(f'{path}, line {line}: {error}. Close the quote (") or remove it.') from None
 
 
-def _separator(path: Path, text: str) -> str:
-    """The one that cuts most lines into equally many cells. csv.Sniffer is misled by titles and decimal commas."""
+def _by_name(path: Path, samples: dict[str, list[Row]], required: Required) -> tuple[str, int]:
+    """The separator and the line of the header. The name alone on a line may be a title, so that comes last."""
+    found = [
+        (sum(map(bool, cells)) == 1, line, -len(cells), list(SEPARATORS).index(separator), separator)
+        for separator, rows in samples.items()
+        for line, cells in rows
+        if any(map(required.matches, cells))
+    ]
+    if not found:
+        raise UserError(
+            f"{path} has no header with a '{required.name}' column in its first {SAMPLE} rows. It must be UTF-8 text "
+            f"with a header such as colour,shape,{required.name}, and commas, semicolons, tabs or bars between cells."
+        )
+    _, line, *_, separator = min(found)
+    return separator, line
+
+
+def _by_shape(path: Path, samples: dict[str, list[Row]]) -> tuple[str, int]:
+    """The separator that cuts most lines into equally many cells, and the line of the header.
+
+    csv.Sniffer is misled by titles and decimal commas.
+    """
     scores = {}
-    for separator in SEPARATORS:
-        widths = Counter(len(cells) for _, cells in itertools.islice(_rows(path, text, separator, strict=False), 200))
+    for separator, rows in samples.items():
+        widths = Counter(len(cells) for _, cells in rows)
         scores[separator] = max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
     best, second = sorted(scores, key=scores.__getitem__, reverse=True)[:2]
     if scores[best] == scores[second] != (0, 0):
@@ -97,32 +168,12 @@ def _separator(path: Path, text: str) -> str:
             f"{path} could be separated by {SEPARATORS[best]} or by {SEPARATORS[second]}. Take the one that is "
             "not the separator out of the column names."
         )
-    return best
+    rows = samples[best]
+    headers = [line for line, cells in rows if _is_header(cells, rows[-1][1])]
+    return best, headers[0] if headers else rows[0][0] if rows else 1
 
 
-def _columns(path: Path, top: Row, data: list[Row], separator: str) -> dict[str, list[str]]:
-    header_line, header = top
-    named = max(i for i, name in enumerate(header) if name) + 1
-    for line, cells in data:
-        if len(cells) < named or any(cells[named:]):
-            raise UserError(
-                f"{path}, line {line} has {len(cells)} cells, but the header on line {header_line} names {named} "
-                f"columns. Give every row a cell for each column, quote cells that contain {SEPARATORS[separator]}, "
-                "and delete titles, notes and totals."
-            )
-    columns: dict[str, list[str]] = {}
-    seen: set[str] = set()
-    for i, name in enumerate(header[:named]):
-        cells = [row[i] for _, row in data]
-        if not name and not any(cells):
-            continue
-        if not name and (columns or len(set(cells)) < len(cells)):
-            raise UserError(f"{path}, line {header_line}: column {i + 1} has no name. Name it, or delete a title here.")
-        if name.casefold() in seen:
-            raise UserError(
-                f"{path}, line {header_line}: two columns are called '{name}'. Rename one or, if this line is data, "
-                "add a line of column names above it."
-            )
-        seen.add(name.casefold())
-        columns[name] = cells
-    return columns
+def _is_header(cells: list[str], last: list[str]) -> bool:
+    """A title fills one cell. So does the header of a table with one named column."""
+    filled = [i for i, cell in enumerate(cells) if cell]
+    return len(filled) > 1 or (filled == [1] and sum(map(bool, last)) == 2)

@@ -1,15 +1,15 @@
 """The tidy table of (meaning, message, action): one row for each thing said."""
 
 import csv
-import io
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 
+from marl.data.cells import MISSING, NUMBER, printable, tidy, value_of
+from marl.data.sheet import Column, Limits, Required, read_sheet
 from marl.errors import UserError
 
 MAX_ROWS = 1_000_000
@@ -21,8 +21,6 @@ AFTER = ("action", "speaker_action")
 _NO_ATTRIBUTES = {*BEFORE, *AFTER, "", "id", "index", "success", "reward", "return"}
 
 _MESSAGE = re.compile(r"messages?(?:_?(\d+))?")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
-_MISSING = re.compile(r"nan|null|#?n/a|#[\w/]+[!?]", re.IGNORECASE)
 _ESCAPE = re.compile(r"\\(\\|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
@@ -43,13 +41,8 @@ class Utterances:
     notes: list[str] = field(default_factory=list)
 
 
-def printable(text: str) -> str:
-    """With control characters spelled out, so that they cannot act on a terminal."""
-    return "".join(c if c.isprintable() else _spelled(ord(c)) for c in text)
-
-
 def has_fractions(text: str) -> bool:
-    return any(_NUMBER.fullmatch(word) and not float(word).is_integer() for word in _words(text))
+    return any(NUMBER.fullmatch(word) and not float(word).is_integer() for word in _words(text))
 
 
 def write_table(table: Utterances, path: Path) -> None:
@@ -73,12 +66,13 @@ def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | 
         that have no other role.
     symbols: `words` or `characters`, for messages that could be read either way.
     """
-    header, rows, lines = _read_cells(path)
+    limits = Limits(MAX_BYTES, MAX_ROWS, "Keep a sample of its rows.")
+    sheet = read_sheet(path, limits, str.strip, Required("message", lambda name: _MESSAGE.fullmatch(_role(name))))
+    columns, header = sheet.columns, [column.name for column in sheet.columns]
     names, roles = [_restored(cell) for cell in header], [_role(cell) for cell in header]
     keys = [name if name.startswith(MEANING) else role for name, role in zip(names, roles, strict=True)]
     if twice := [key for key, count in Counter(keys).items() if key and count > 1]:
         raise UserError(f"{path} has two columns called {twice[0]!r}. Rename or remove one.")
-    columns = [_Column(path, name, [row[i] for row in rows], lines) for i, name in enumerate(names)]
     parts = {i: int(match[1] or -1) for i, role in enumerate(roles) if (match := _MESSAGE.fullmatch(role))}
     if len(parts) > 1 and -1 in parts.values():
         raise UserError(f"{path} has messages in {[names[i] for i in parts]}. Keep one column, or numbered ones only.")
@@ -91,11 +85,11 @@ def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | 
     chosen = chosen or guessed
     context = {roles[i]: columns[i] for i in free if roles[i] in BEFORE + AFTER and i not in chosen}
     spoken = [columns[i].cells for i in sorted(parts, key=parts.__getitem__)]
-    joined = [" ".join(cells) for cells in zip(*spoken, strict=True)]
+    said = Column(path, "message", [" ".join(cells).strip() for cells in zip(*spoken, strict=True)], sheet.lines)
     table = Utterances(
-        meanings={_attribute(names[i]): columns[i].labels() for i in chosen},
-        messages=_Column(path, "message", joined, lines).messages(symbols or ("words" if len(parts) > 1 else None)),
-        context={role: column.labels(blanks=role != "speaker") for role, column in context.items()},
+        meanings={_attribute(names[i]): _labels(columns[i]) for i in chosen},
+        messages=_messages(said, symbols or ("words" if len(parts) > 1 else None)),
+        context={role: _labels(column, blanks=role != "speaker") for role, column in context.items()},
     )
     if len(table.meanings) < len(chosen):
         raise UserError(f"Two of {[names[i] for i in chosen]} in {path} name the same attribute. Rename one.")
@@ -112,99 +106,45 @@ def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | 
     return table
 
 
-def _read_cells(path: Path) -> tuple[list[str], list[list[str]], list[int]]:
-    """The header, the rows below it that hold something, and their line numbers."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB. Keep a sample of its rows.")
-        text = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-        start, separator = _find_header(path, text)
-        reader = csv.reader(text[start:], delimiter=separator, skipinitialspace=True, strict=True)
-        header = [cell.strip() for cell in next(reader)]
-        rows: list[list[str]] = []
-        lines = []
-        for row in reader:
-            if not any(cell.strip() for cell in row) or [cell.strip() for cell in row] == header:
-                continue
-            if any(cell.strip() for cell in row[len(header) :]) or any(header[len(row) :]):
-                raise UserError(
-                    f"{path}, line {start + reader.line_num}: expected {len(header)} cells, got {len(row)}. Remove "
-                    f"notes and totals, and put quotes around a cell that holds {separator!r}."
-                )
-            if len(rows) == MAX_ROWS:
-                raise UserError(f"{path} has over {MAX_ROWS:,} rows, which is the limit. Keep a sample of them.")
-            rows.append(row + [""] * (len(header) - len(row)))
-            lines.append(start + reader.line_num)
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except (OSError, csv.Error) as error:
-        raise UserError(f"Cannot read {path} as a table: {error}. Save it again as 'CSV UTF-8'.") from None
-    if not rows:
-        raise UserError(f"{path} has no rows below its header.")
-    return header, rows, lines
+def _labels(column: Column, blanks: bool = False) -> list[str]:
+    read: dict[str, str] = {}
+    spellings: dict[object, str] = {}
+    for cell in dict.fromkeys(column.cells):
+        read[cell] = text = _restored(cell)
+        if not cell and not blanks:
+            raise column.error(cell, "is empty. Fill it in, remove the row, or name the attributes with --meaning")
+        if MISSING.fullmatch(cell):
+            raise column.error(
+                cell, f"is {text!r}, a missing value. Remove the row, or if it is a word, start it with '"
+            )
+        if not cell.startswith("'") and (first := spellings.setdefault(value_of(text), text)) != text:
+            raise column.error(
+                cell,
+                f"is {text!r}, and an earlier one {first!r}. Spell them alike, or if they differ, start one with '",
+            )
+    return [read[cell] for cell in column.cells]
 
 
-def _find_header(path: Path, text: Sequence[str]) -> tuple[int, str]:
-    """The first line with a message column, and the separator that gives it the most cells."""
-    for number, line in enumerate(text[:100]):
-        splits = {separator: next(csv.reader([line], delimiter=separator)) for separator in ",;\t|"}
-        fitting = [s for s, cells in splits.items() if any(_MESSAGE.fullmatch(_role(cell)) for cell in cells)]
-        if fitting:
-            return number, max(fitting, key=lambda separator: len(splits[separator]))
-    raise UserError(
-        f"{path} has no header with a 'message' column in its first 100 lines. It must be UTF-8 text with a header "
-        "such as colour,shape,message, and commas, semicolons, tabs or bars between the cells."
-    )
-
-
-@dataclass
-class _Column:
-    path: Path
-    name: str
-    cells: list[str]
-    lines: list[int]
-
-    def labels(self, blanks: bool = False) -> list[str]:
-        read: dict[str, str] = {}
-        spellings: dict[str, str] = {}
-        for cell in dict.fromkeys(self.cells):
-            read[cell] = text = _restored(cell)
-            if not cell.strip() and not blanks:
-                raise self.error(cell, "is empty. Fill it in, remove the row, or name the attributes with --meaning")
-            if _MISSING.fullmatch(cell.strip()):
-                raise self.error(
-                    cell, f"is {text!r}, a missing value. Remove the row, or if it is a word, start it with '"
-                )
-            if not cell.startswith("'") and (first := spellings.setdefault(_spelling(text), text)) != text:
-                raise self.error(
+def _messages(column: Column, symbols: str | None) -> list[str]:
+    read = {}
+    for cell in dict.fromkeys(column.cells):
+        if not cell:
+            raise column.error(cell, "is empty. Remove the row, or write [] for a message of no symbols")
+        if has_fractions(text := tidy(_restored(cell))):
+            raise column.error(cell, f"is {text!r}, but symbols must be discrete. Write whole numbers or words")
+        if symbols != "characters" and any(map(MISSING.fullmatch, _words(text))):
+            raise column.error(cell, f"is {text!r}, with a missing value. Leave padding out, or remove the row")
+        read[cell] = list("".join(_words(text))) if symbols == "characters" else _words(text)
+    if symbols is None and all(len(words) <= 1 for words in read.values()):
+        for cell, words in read.items():
+            if words and not re.fullmatch(r".|-?(0|[1-9]\d*)(\.0*)?", words[0]):
+                raise column.error(
                     cell,
-                    f"is {text!r}, and an earlier one {first!r}. Spell them alike, or if they differ, start one with '",
+                    f"is {words[0]!r}, which could be one symbol or several. Put spaces between symbols, or pass "
+                    "--symbols words or --symbols characters",
                 )
-        return [read[cell] for cell in self.cells]
-
-    def messages(self, symbols: str | None) -> list[str]:
-        read = {}
-        for cell in dict.fromkeys(self.cells):
-            if not cell.strip():
-                raise self.error(cell, "is empty. Remove the row, or write [] for a message of no symbols")
-            if has_fractions(text := unicodedata.normalize("NFKC", _restored(cell))):
-                raise self.error(cell, f"is {text!r}, but symbols must be discrete. Write whole numbers or words")
-            if symbols != "characters" and any(map(_MISSING.fullmatch, _words(text))):
-                raise self.error(cell, f"is {text!r}, with a missing value. Leave padding out, or remove the row")
-            read[cell] = list("".join(_words(text))) if symbols == "characters" else _words(text)
-        if symbols is None and all(len(words) <= 1 for words in read.values()):
-            for cell, words in read.items():
-                if words and not re.fullmatch(r".|-?(0|[1-9]\d*)(\.0*)?", words[0]):
-                    raise self.error(
-                        cell,
-                        f"is {words[0]!r}, which could be one symbol or several. Put spaces between symbols, or pass "
-                        "--symbols words or --symbols characters",
-                    )
-        joined = {cell: " ".join(map(as_symbol, words)) for cell, words in read.items()}
-        return [joined[cell] for cell in self.cells]
-
-    def error(self, cell: str, problem: str) -> UserError:
-        return UserError(f"{self.path}, line {self.lines[self.cells.index(cell)]}: the {self.name!r} cell {problem}.")
+    joined = {cell: " ".join(map(as_symbol, words)) for cell, words in read.items()}
+    return [joined[cell] for cell in column.cells]
 
 
 def as_symbol(word: str) -> str:
@@ -216,9 +156,9 @@ def _words(text: str) -> list[str]:
     return [word.strip("'\"") or word for word in re.findall(r"[^\s,;\[\]()]+", text)]
 
 
-def _unpacked(column: _Column) -> dict[str, list[str]]:
+def _unpacked(column: Column) -> dict[str, list[str]]:
     """A single column of lists, such as `[0, 2]` or `0 2`, as one attribute for each place."""
-    cells = column.labels()
+    cells = _labels(column)
     if not all(re.fullmatch(r"[\[(].*[\])]|[\d\s,]+", cell) for cell in set(cells)):
         return {}
     rows = [_words(cell) for cell in cells]
@@ -241,33 +181,23 @@ def _attribute(name: str) -> str:
 
 
 def _role(header: str) -> str:
-    return re.sub(r"[\s._-]+", "_", _restored(header).strip('"').casefold())
-
-
-def _spelling(text: str) -> str:
-    """Equal for two cells that a person would take for one value."""
-    plain = "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFKC", text).casefold().split())))
-    return str(Decimal(plain).normalize()) if _NUMBER.fullmatch(plain) else plain.rstrip(".")
+    return re.sub(r"[\s._-]+", "_", tidy(_restored(header)).strip('"').casefold())
 
 
 def _protected(cells: Sequence[str], blanks: bool) -> Iterable[str]:
     """A leading apostrophe marks exact text: what a spreadsheet would run, or reading would change or refuse."""
-    spellings = Counter(map(_spelling, distinct := set(cells)))
+    spellings = Counter(map(value_of, distinct := set(cells)))
     written = {}
     for text in distinct:
         formula = text.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-\d+(\.\d+)?", text)
-        changed = _restored(text) != text or not text.isprintable()
-        refused = _MISSING.fullmatch(text) or spellings[_spelling(text)] > 1 or not (text or blanks)
+        changed = _restored(text.strip()) != text or not text.isprintable()
+        refused = MISSING.fullmatch(text) or spellings[value_of(text)] > 1 or not (text or blanks)
         escaped = re.sub(r" $", r"\\x20", printable(text.replace("\\", "\\\\")))
         written[text] = "'" + escaped if formula or changed or refused else text
     return map(written.__getitem__, cells)
 
 
 def _restored(cell: str) -> str:
-    if not (cell := cell.strip()).startswith("'"):
+    if not cell.startswith("'"):
         return unicodedata.normalize("NFC", cell)
     return _ESCAPE.sub(lambda match: "\\" if match[1] == "\\" else chr(int(match[1][1:], 16)), cell[1:])
-
-
-def _spelled(code: int) -> str:
-    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"

@@ -2,7 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from marl.data import sheet
+from marl.data import tables
+from marl.data.cells import value_of
+from marl.data.corpus import file_corpus
+from marl.data.splits import Splitting
 from marl.data.tables import Columns, read_table
 from marl.errors import UserError
 
@@ -46,17 +49,24 @@ def test_a_file_saved_another_way_reads_as_the_clean_one(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("grey", ""), "line 3, column 'colour' is empty"),
-        (CLEAN.replace("4.25", "n/a"), "line 3, column 'mass': expected a plain number .* 'n/a'"),
-        (CLEAN.replace("4.25", "10\u00b3"), "line 3, column 'mass': expected a plain number"),
+        (CLEAN.replace("grey", ""), "line 3: the 'colour' cell is empty"),
+        (CLEAN.replace("4.25", "n/a"), "line 3: the 'mass' cell is 'n/a', a missing value"),
+        (CLEAN.replace("4.25", "10\u00b3"), "line 3: the 'mass' cell .* must be a plain number"),
         (CLEAN.replace("grey", "grey,white"), "line 3 has 5 cells"),
         (CLEAN.replace("grey", '"grey'), "line 3: .*Close the quote"),
         (CLEAN.partition("\n")[2], "line 1 looks like data"),
         (CLEAN.replace("legs", "Colour"), "two columns are called 'Colour'"),
-        ("kind;mass\na;1,250\nb;3\n", "line 2, column 'mass': the mark in '1,250' could be"),
+        ("kind;mass\na;1,250\nb;3\n", "line 2: the 'mass' cell is '1,250', whose mark could be"),
         ("a,b;c\nx,y;z\n", "commas or by semicolons"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("name,colour\n", "no rows of data"),
+        ("", "no rows of data"),
+        ("name,colour\nname,colour\n", "no rows of data"),
+        (CLEAN.replace("grey", "#N/A"), "line 3: the 'colour' cell is '#N/A', a missing value"),
+        ("kind,mass\na,NaN\nb,NaN\nc,1.5\n", "line 2: the 'mass' cell is 'NaN', a missing value"),
+        ('name,colour\nant,red\ncat,"grey\nfox,red\n', "line 3: .*Close the quote"),
+        (CLEAN.replace("grey", '"grey').replace("fox,red", 'fox,red"'), "line 3: .*runs on over whole rows"),
+        (CLEAN.replace("\n", ",\n").replace("7,", "7,check"), "column 5 has no name, but line 4"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_the_cause(text, message):
@@ -87,7 +97,21 @@ def test_large_numbers_that_differ_slightly_stay_different():
     assert read("kind,time\na,1700000000.5\nb,1700000001.5\n").features[:, -1].tolist() == [-0.5, 0.5]
 
 
-def test_a_table_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(sheet, "MAX_BYTES", 10)
+@pytest.mark.parametrize("limit", ["size", "rows"])
+def test_a_table_over_the_limit_is_refused(monkeypatch, limit):
+    monkeypatch.setattr(tables, "LIMITS", tables.LIMITS._replace(**{limit: 3}))
     with pytest.raises(UserError, match="limit for a table"):
         read(CLEAN)
+
+
+@pytest.mark.parametrize(("first", "second"), [("1" * 30, "1" * 29 + "2"), ("10\u00b3", "103"), (".", "...")])
+def test_different_values_are_not_taken_for_spellings_of_one(first, second):
+    assert value_of(first) != value_of(second)
+
+
+def test_control_characters_in_a_file_never_reach_the_terminal():
+    Path("t.csv").write_text(CLEAN.replace("grey", "\x1b[2J").replace("legs", "le\x1bgs"))
+    whole = Splitting(by="none", share=0, seed=0, attribute=None, need=1, by_class=False)
+    assert "\\x1b[2J" in file_corpus(Path("t.csv"), Columns(), 0, whole, False).account
+    with pytest.raises(UserError, match=r"le\\x1bgs"):
+        file_corpus(Path("t.csv"), Columns(label="wings"), 0, whole, False)

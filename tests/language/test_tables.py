@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,9 @@ def test_a_table_gives_its_lexicon_and_metrics(report):
         CLEAN.replace(",", "\t"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "Messages of run 3, final\n\n" + CLEAN.replace("\n", "\n,,,\n"),
+        "Messages\n" + CLEAN,
+        CLEAN.replace("1 3", '"1 3" '),
+        CLEAN.replace("1 3", '"[1,\n 3]"'),
         CLEAN.replace("message,action", " Message ,ACTION"),
         CLEAN.replace("1 3", '"[1.0, 3.0]"'),
         CLEAN.replace("message", "message_0,message_1").replace(" ", ","),
@@ -87,7 +92,7 @@ def test_options_choose_attributes_symbols_and_eos(report):
         (CLEAN + ",box,1 3,0\n", "line 6: the 'colour' cell is empty"),
         (CLEAN + "red,box,,0\n", "line 6: the 'message' cell is empty"),
         (CLEAN + "red,box,0.2 0.8,0\n", "must be discrete"),
-        (CLEAN + "red,box,1,3,0\n", "line 6: expected 4 cells, got 5"),
+        (CLEAN + "red,box,1,3,0\n", "line 6 has 5 cells, but the header on line 1 has 4"),
         ("a,message\nx,abc\n", "--symbols"),
         ("a,A,message\n1,2,3\n", "two columns"),
         ("a,message\n\xe9,1\n", "not UTF-8"),
@@ -124,3 +129,9 @@ def test_text_stays_text_and_survives_the_round_trip(cli):
     assert {cell for cell in cells if cell[0] in "=+-@" or not cell.isprintable()} == {"-1"}
     out = cli("language t.csv")[1]
     assert out.replace("\n", "").isprintable() and "\\x1b[2J" in out and " =1+1 " in out
+
+
+def test_a_table_is_analysed_without_torch():
+    Path("t.csv").write_text(CLEAN)
+    code = "import sys, marl.cli; sys.exit(marl.cli.main(['language', 't.csv']) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
