@@ -7,13 +7,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl.envs.contract import Contract, Group
+from marl.envs.contract import Action, Contract, Group
 from marl.envs.game_env import GameEnv
-from marl.envs.spaces import Space
 from marl.language import Undefined, causal_influence
 from marl.language.arrays import Array, row_ids
 from marl.nets.policy import Policy
-from marl.training.transcript import Speaker, action_values
+from marl.training.transcript import Speaker, choices
 
 EPISODES = 256
 MAX_STEPS = 32
@@ -25,17 +24,17 @@ MAX_MESSAGES = 64
 class Response(NamedTuple):
     group: Group
     agents: list[int]
-    space: Space
+    action: Action
 
 
 def responses_to(speaker: Speaker, contract: Contract) -> list[Response]:
     """The actions of all other agents that are not messages; if they can only talk, their messages."""
     others = [
-        Response(group, agents, action.space)
+        Response(group, agents, action)
         for group, action in contract.actions()
         if (agents := [i for i in range(group.n_agents) if (group.name, i) != (speaker.group.name, speaker.agent)])
     ]
-    return [response for response in others if response.space.key not in contract.messages] or others
+    return [response for response in others if response.action.space.key not in contract.messages] or others
 
 
 class Influence:
@@ -52,10 +51,14 @@ class Influence:
         space, values = speaker.action.space, torch.as_tensor(messages, device=env.device)
         self._indices = values if space.kind == "one_hot" else space.to_index(values.view(-1, *space.shape))
         self._steps: list[tuple[float, int]] = []
+        self._time = torch.zeros(env.batch_size, dtype=torch.int64, device=env.device)
 
     def __call__(self, step: TensorDictBase, counts: Tensor) -> None:
         speaker, space = self.speaker, self.speaker.action.space
         speaking = counts[0] & step[speaker.group.name, "active"][:, speaker.agent]
+        self._time = torch.where(step["is_init"].flatten(), 0, self._time + 1)
+        if speaker.turn is not None:
+            speaking = speaking & (self._time % len(self.env.turns) == speaker.turn)
         if len(self._steps) == MAX_STEPS or not speaking.any() or not self._discrete:
             return
         legal, snapshot = speaker.action.legal(step), self.env.snapshot()
@@ -85,19 +88,19 @@ class Influence:
 
     @property
     def _discrete(self) -> bool:
-        return all(response.space.discrete for response in self.responses)
+        return all(response.action.space.discrete for response in self.responses)
 
     def _aftermath(self, step: TensorDictBase) -> Tensor:
-        """What the others do before the speaker's next turn, `[env, choice]`, counted from 1; 0 for no action."""
+        """What the others do in the next step or round of turns, `[env, choice]`, from 1; 0 for no action."""
         env = self.env
         going = torch.ones(env.batch_size, dtype=torch.bool, device=env.device)
-        choices = [going.new_zeros((len(going), 1), dtype=torch.int64)]
+        taken = [going.new_zeros((len(going), 1), dtype=torch.int64)]
         for _ in range(max(len(env.turns) - 1, 1)):
             step = env.step(step)
             going = going & ~step["next", "done"][:, 0]
             step = self.policy(env.maybe_reset(env.step_mdp(step)))
-            for group, agents, space in self.responses:
-                acts = going[:, None] & step[group.name, "active"]
-                chosen = action_values(step, group, space).long() - int(min(space.low, default=0)) + 1
-                choices.append((chosen * acts[..., None])[:, agents].flatten(1))
-        return torch.cat(choices, 1)
+            for group, agents, action in self.responses:
+                values, chose = choices(step, env.contract, group, action)
+                chosen = values.long() - int(min(action.space.low, default=0)) + 1
+                taken.append((chosen * (going[:, None] & chose)[..., None])[:, agents].flatten(1))
+        return torch.cat(taken, 1)

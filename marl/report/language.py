@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,22 +36,25 @@ def analyse_table(
     if eos is not None and not any(eos in message.split() for message in set(table.messages)):
         table.notes.append(f"No message holds the end symbol {eos!r}.")
     verdict = "A table cannot show whether the listener uses the messages: that takes interventions on a run."
-    return {"source": str(path), **analyse(table, eos, seed or 0), "listening": "unknown", "verdict": verdict}
+    ends = {} if eos is None else dict.fromkeys(table.speakers, eos)
+    return {"source": str(path), **analyse(table, ends, seed or 0), "listening": "unknown", "verdict": verdict}
 
 
-def analyse(table: Utterances, eos: str | None, seed: int) -> dict[str, Any]:
+def analyse(table: Utterances, ends: Mapping[str, str], seed: int) -> dict[str, Any]:
+    """`ends` has the end symbol of each speaker whose messages vary in length."""
     by_speaker = defaultdict(list)
-    for row, name in enumerate(table.context.get("speaker") or ["speaker"] * len(table.messages)):
+    for row, name in enumerate(table.speakers):
         by_speaker[name].append(row)
     if len(by_speaker) > MAX_SPEAKERS:
         raise UserError(f"There are {len(by_speaker):,} speakers; the limit is {MAX_SPEAKERS}. Analyse fewer at once.")
-    speakers = {name: _speaker(table, rows, eos, seed) for name, rows in by_speaker.items()}
+    speakers = {name: _speaker(table, rows, ends.get(name), seed) for name, rows in by_speaker.items()}
     notes = list(table.notes)
     for name, cells in table.meanings.items():
         if any(map(has_fractions, set(cells))):
             notes.append(f"{name} holds fractions. Each distinct number counts as a category of its own.")
     if any(len(speaker["lexicon"]) > TOPSIM_ROWS for speaker in speakers.values()):
         notes.append(f"topsim is that of a sample of {TOPSIM_ROWS:,} meanings.")
+    eos = next(iter(ends.values()), None)
     return {"attributes": list(table.meanings), "eos": eos, "speakers": speakers, "notes": notes}
 
 

@@ -71,7 +71,8 @@ def analyse_run(
     if not heard.attributes:
         table.notes.append("The task names no meanings. For a lexicon, give the game `attributes` and `meaning`.")
     # Not the run's seed, so that the table alone gives the same baselines.
-    report = analyse(table, None if heard.eos is None else str(heard.eos), seed or 0)
+    ends = {speaker.name: str(speaker.eos) for speaker in heard.speakers if speaker.eos is not None}
+    report = analyse(table, ends, seed or 0)
     with evaluator("test", min(count, influence.EPISODES)) as play:
         for speaker in (speaker for speaker in heard.speakers if speaker.name in report["speakers"]):
             sent = np.concatenate([own.utterances(speaker, 0)[1] for own in transcripts.values()])
@@ -154,19 +155,19 @@ def _tabulate(transcripts: Mapping[Split, Transcript]) -> Utterances:
         if heard.attributes.keys() != transcripts["train"].attributes.keys():
             raise UserError(f"attributes names other attributes for {split} than for train. Keep them the same.")
         starts = heard["is_init",][0]
-        envs, times = np.indices(starts.shape)
-        episodes = (starts.cumsum(1) - 1) * len(starts) + envs
-        steps = times - np.maximum.accumulate(times * starts, 1)
+        episodes = (starts.cumsum(1) - 1) * len(starts) + np.arange(len(starts))[:, None]
+        steps = heard.episode_steps()[0]
         for speaker in heard.speakers:
             meanings, messages = heard.utterances(speaker, 0)
             if not len(messages):
                 continue
-            for i, (name, values) in enumerate(heard.attributes.items() if meanings is not None else ()):
-                table.meanings[str(name)] += [str(values[index]) for index in meanings[:, i].tolist()]  # type: ignore[index]
-            ends = Messages.read(messages, heard.eos).lengths.tolist()
+            if meanings is not None:
+                for (name, values), indices in zip(heard.attributes.items(), meanings.T.tolist(), strict=True):
+                    table.meanings[str(name)] += [str(values[index]) for index in indices]
+            ends = Messages.read(messages, speaker.eos).lengths.tolist()
             table.messages += [" ".join(map(str, row[:end])) for row, end in zip(messages.tolist(), ends, strict=True)]
             own = [
-                influence.Response(speaker.group, [speaker.agent], action.space)
+                influence.Response(speaker.group, [speaker.agent], action)
                 for action in speaker.group.actions
                 if action.space.key not in heard.contract.messages
             ]
@@ -185,16 +186,17 @@ def _tabulate(transcripts: Mapping[Split, Transcript]) -> Utterances:
 
 
 def _in_words(heard: Transcript, responses: list[influence.Response]) -> Array:
-    """These actions at each `[env, time]`: `_` for an agent that waits, and nothing if all do."""
+    """These actions at each `[env, time]`: `_` for an agent with no choice, and nothing if none has one."""
     shape = heard["is_init",][0].shape
     if not responses:
         return np.full(shape, "", dtype=object)
 
     def columns() -> Iterator[list[str]]:
-        for group, agents, space in responses:
+        for _, agents, action in responses:
+            space = action.space
             for agent in agents:
                 values = heard[space.key][0, :, :, agent].reshape(-1, space.components).tolist()
-                acts = heard[group.name, "active"][0, :, :, agent].ravel().tolist()
+                acts = heard["chose", *space.key][0, :, :, agent].ravel().tolist()
                 word = "{:.0f}" if space.discrete else "{:.6f}"
                 yield [" ".join(map(word.format, row)) if act else "_" for row, act in zip(values, acts, strict=True)]
 

@@ -40,6 +40,10 @@ class Utterances:
     context: dict[str, list[str]]
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def speakers(self) -> list[str]:
+        return self.context.get("speaker") or ["speaker"] * len(self.messages)
+
 
 def has_fractions(text: str) -> bool:
     return any(NUMBER.fullmatch(word) and not float(word).is_integer() for word in _words(text))

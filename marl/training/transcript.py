@@ -1,10 +1,12 @@
 """Listening in on an evaluation: who said what, about which meaning."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -12,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from marl.envs.contract import Action, Contract, Group
 from marl.envs.game_env import GameEnv
-from marl.envs.spaces import EOS, Key, Space, dotted, dtype_name
+from marl.envs.spaces import EOS, Key, dotted, dtype_name, sent
 from marl.errors import UserError
 from marl.language.arrays import Array, Messages
 from marl.language.lexicon import Lexicon, meaning_metrics, message_metrics
@@ -24,29 +26,54 @@ LOGGED_TOPSIM_ROWS = 200
 
 @dataclass(frozen=True)
 class Speaker:
-    """One agent's discrete message. Agents are kept apart, since each may have a language of its own."""
+    """One agent's discrete message. Agents are kept apart, since each may have a language of its own.
+
+    Attributes:
+        eos: the symbol that ends this message, if it varies in length.
+        turn: in a dialogue, a place in the game's `turns`. A symbol may mean something else at each.
+    """
 
     name: str
     group: Group
     agent: int
     action: Action
+    eos: int | None
+    turn: int | None
 
 
-def speakers_of(contract: Contract) -> list[Speaker]:
+def speakers_of(contract: Contract, turns: Sequence[str] = ()) -> list[Speaker]:
     found = []
     for group in contract.groups:
         channels = [a for a in group.actions if a.space.key in contract.messages and a.space.discrete]
-        for action in channels:
-            for agent in range(group.n_agents):
-                name = group.name + f"_{agent}" * (group.n_agents > 1)
-                found.append(Speaker(dotted((name, *action.space.key[2:] * (len(channels) > 1))), group, agent, action))
+        own = [place for place, name in enumerate(turns) if name == group.name]
+        places = {f"_turn_{n}": place for n, place in enumerate(own, 1)} if len(own) > 1 else {"": None}
+        for action, agent, (suffix, turn) in itertools.product(channels, range(group.n_agents), places.items()):
+            name = group.name + f"_{agent}" * (group.n_agents > 1) + suffix
+            name = dotted((name, *action.space.key[2:] * (len(channels) > 1)))
+            found.append(Speaker(name, group, agent, action, _eos(contract, action), turn))
     return found
 
 
-def action_values(step: TensorDictBase, group: Group, space: Space) -> Tensor:
-    """`[env, agent, component]`. A one-hot row is its index."""
+def choices(step: TensorDictBase, contract: Contract, group: Group, action: Action) -> tuple[Tensor, Tensor]:
+    """An action as `[env, agent, component]`, and who chose it, `[env, agent]`.
+
+    A one-hot row is its index, and a message is all EOS from its end on. An agent that waits chooses nothing. Nor
+    does one whose mask leaves a single value, though such a message is still sent.
+    """
+    space = action.space
     value = step[space.env_key].reshape(-1, group.n_agents, *space.shape)
-    return space.to_index(value) if space.kind == "one_hot" else value.reshape(*value.shape[:2], -1)
+    value = space.to_index(value) if space.kind == "one_hot" else value.reshape(*value.shape[:2], -1)
+    if _eos(contract, action) is not None:
+        value = torch.where(sent(value), value, EOS)
+    active = step[group.active_key] if group.active_key else value.new_ones(value.shape[:2])
+    chose = active.reshape(value.shape[:2]).bool()
+    if space.key not in contract.messages and (legal := action.legal(step)) is not None:
+        chose = chose & (legal.sum(-1) > 1).any(-1).reshape(chose.shape)
+    return value, chose
+
+
+def _eos(contract: Contract, action: Action) -> int | None:
+    return EOS if any(link.eos and action.space.key in link.said for link in contract.links) else None
 
 
 class Transcript:
@@ -54,19 +81,19 @@ class Transcript:
 
     Attributes:
         complete: whether that was all of them.
-        eos: the symbol that ends a message, if messages vary in length.
     """
 
     def __init__(self, env: EnvBase, max_frames: int, all_actions: bool = False) -> None:
         self.env = env
         self.contract: Contract = env.contract
-        self.speakers = speakers_of(self.contract)
         game = env.game if isinstance(env, GameEnv) else None
+        self._turns = game.turns if game else ()
+        self.speakers = speakers_of(self.contract, self._turns)
         self.attributes: Mapping[str, Sequence[str]] = game.attributes() if game else {}
-        self.eos: int | None = EOS if any(link.eos for link in self.contract.links) else None
         self.complete = True
         self._max_frames = max_frames
-        self._kept = [(g, a.space) for g, a in self.contract.actions() if all_actions or a.space.key in self._said]
+        said = {speaker.action.space.key for speaker in self.speakers}
+        self._kept = [(g, a) for g, a in self.contract.actions() if all_actions or a.space.key in said]
         self._steps: dict[Key, list[Tensor]] = defaultdict(list)
         self._arrays: dict[Key, Array] = {}
 
@@ -75,11 +102,9 @@ class Transcript:
             self.complete = False
             return
         seen: dict[Key, Tensor] = {("counts",): counts.flatten(), ("is_init",): step["is_init"].flatten()}
-        for group, space in self._kept:
-            shape = (counts.numel(), group.n_agents)
-            seen[space.key] = action_values(step, group, space)
-            active = step[group.active_key] if group.active_key else counts.new_ones(shape)
-            seen[group.name, "active"] = active.reshape(shape).bool()
+        for group, action in self._kept:
+            key = action.space.key
+            seen[key], seen["chose", *key] = choices(step, self.contract, group, action)
         if (meaning := self._meaning()) is not None:
             seen["meaning",] = meaning
         for key, value in seen.items():
@@ -91,9 +116,20 @@ class Transcript:
             self._arrays[key] = torch.stack(self._steps[key], 2).cpu().numpy()
         return self._arrays[key]
 
+    def episode_steps(self) -> Array:
+        """`[stack, env, time]`: the number of each step within its episode."""
+        starts = self["is_init",]
+        times = np.arange(starts.shape[-1])
+        return times - np.maximum.accumulate(times * starts, -1)
+
     def spoke(self, speaker: Speaker) -> Array:
-        """`[stack, env, time]`: false for the placeholders of an agent that waits."""
-        return self["counts",] & self[speaker.group.name, "active"][..., speaker.agent]
+        """`[stack, env, time]`: false for placeholders, which an agent gives while it waits or as a dialogue ends."""
+        spoke = self["counts",] & self["chose", *speaker.action.space.key][..., speaker.agent]
+        if speaker.turn is None:
+            return spoke
+        answered = np.zeros_like(spoke)
+        answered[..., :-1] = ~self["is_init",][..., 1:]
+        return spoke & answered & (self.episode_steps() % len(self._turns) == speaker.turn)
 
     def utterances(self, speaker: Speaker, seed: int) -> tuple[Array | None, Array]:
         """Meanings `[row, attribute]`, if the game has them, and messages `[row, position]`."""
@@ -118,7 +154,7 @@ class Transcript:
             meanings, messages = self.utterances(speaker, seed)
             if not len(messages):
                 continue
-            said = Messages.read(messages, self.eos)
+            said = Messages.read(messages, speaker.eos)
             own = message_metrics(said)
             if meanings is not None:
                 pairings = meaning_metrics(meanings, said, Lexicon.of(meanings, said), LOGGED_TOPSIM_ROWS)
@@ -126,10 +162,6 @@ class Transcript:
             prefix = f"{speaker.name}/" * (len(self.speakers) > 1)
             row |= {prefix + name: value for name, value in own.items() if not math.isnan(value)}
         return row
-
-    @property
-    def _said(self) -> set[Key]:
-        return {speaker.action.space.key for speaker in self.speakers}
 
     def _meaning(self) -> Tensor | None:
         if not isinstance(self.env, GameEnv):

@@ -37,14 +37,27 @@ class Masked(Named):
         return {"speaker": (symbols == state["answer"][..., None] + 1) | (symbols == 7)}
 
 
-class Ended(Named):
-    eos = 0
+class TwoChannels(Named):
+    """Only `free` varies in length."""
+
+    messages = ("speaker.action.free", "speaker.action.fixed", "listener.action")
 
     def specs(self):
-        return super().specs() | {"speaker": marl.Agents(Categorical(2), Categorical(8, (3,)))}
+        word = Categorical(4, (3,))
+        return {
+            "speaker": marl.Agents(Categorical(2), {"free": word, "fixed": word}),
+            "listener": marl.Agents(word, word),
+        }
+
+    def links(self):
+        channel = marl.Channel(vocab_size=4, message_length=3, variable_length=True)
+        return [channel.link("listener.observation", "speaker.action.free")]
 
     def step(self, state, actions, rng):
-        return super().step(state, {**actions, "speaker": actions["speaker"][..., 0]}, rng)
+        return marl.Step({**state, "spoken": state["answer"] >= 0}, state["spoken"], state["spoken"][:, 0])
+
+    def observe(self, state):
+        return {"speaker": state["answer"], "listener": state["heard"][..., None].expand(-1, -1, 3)}
 
 
 class Pointing(Named):
@@ -133,17 +146,78 @@ def test_forced_messages_keep_to_the_mask(brief, script, report):
     assert value(found, "causal_influence") == 0 and "mask" in found["interventions"]["shuffle"]["reason"]
 
 
-def test_a_games_eos_cuts_messages_in_logs_and_reports(brief, script, report):
-    script(speaker=lambda answer: torch.stack([answer * 0 + 5, answer * 0, answer], -1))
-    run = brief(Ended())
+def test_nothing_after_eos_reaches_logs_or_reports(brief, script, report):
+    script(speaker=lambda seen: torch.stack([seen[..., 0] * 0 + 5, seen[..., 0] * 0, seen[..., 0]], -1).long())
+    run = brief(**{"task.variable_length": True, "task.message_length": 3})
     assert (logged(run)["language/length"], logged(run)["language/entropy"]) == (2, 0)
-    assert {row["message"] for row in rows(report(run))} == {"5 0"}
+    found = report(run)
+    assert {row["message"] for row in rows(found)} == {"5 0"} and found["eos"] == "0"
+
+
+def test_eos_ends_only_the_messages_of_its_own_channel(brief, report, monkeypatch):
+    act = Policy.act
+
+    def scripted(self, data, explore, turn=None):
+        word = data["speaker", "observation"][..., None] * 0 + torch.tensor([1, 0, 2])
+        return act(self, data, explore, turn) | {("speaker", "action", name): word for name in ("free", "fixed")}
+
+    run = brief(TwoChannels())
+    monkeypatch.setattr(Policy, "act", scripted)
+    found = report(run)
+    assert (value(found, "length", "speaker.free"), value(found, "length", "speaker.fixed")) == (2, 3)
+
+
+def test_a_dialogue_has_a_lexicon_for_each_turn_and_no_placeholders(brief, report, monkeypatch):
+    run, act = brief("task_and_talk", **{"algo.steps": 10}), Policy.act
+
+    def scripted(self, data, explore, turn=None):
+        """The answers are the colour, then the shape. The guess repeats the second."""
+        time, reply = (data["questioner", "observation", name] for name in ("turn", "reply"))
+        answer = data["answerer", "observation", "object"].gather(-1, time[..., None] // 2)
+        guess = (reply * (time[..., None] == 4)).repeat_interleave(2, -1)
+        chosen = {("answerer", "action"): answer, ("questioner", "action", "guess"): guess}
+        return act(self, data, explore, turn) | chosen
+
+    monkeypatch.setattr(Policy, "act", scripted)
+    found = report(run, "--episodes", "100")
+    assert list(found["speakers"]) == [f"{name}_turn_{n}" for name in ("questioner", "answerer") for n in (1, 2)]
+    assert {item["share"] for item in found["speakers"]["answerer_turn_1"]["lexicon"]} == {1}
+    assert value(found, "causal_influence", "answerer_turn_1") == 0
+    assert value(found, "causal_influence", "answerer_turn_2") == pytest.approx(2, abs=0.1)
+    assert value(found, "speaker_consistency", "questioner_turn_1") is None
+    shapes = ["square", "triangle", "circle", "star"]
+    answers = [row for row in rows(found) if row["speaker"].startswith("answerer")]
+    assert all(row["action"].split() == [str(shapes.index(row["meaning.shape"]))] * 2 for row in answers)
+
+
+def test_each_member_of_a_population_has_its_own_episodes_and_lexicon(brief, script, report):
+    run = brief(Named(), **{"population.sizes.speaker": 2})
+    script(speaker=lambda answer: answer + torch.tensor([2, 4]), listener=lambda heard: heard % 2)
+    found = report(run, "--episodes", "200")
+    said = {name: [item["message"] for item in own["lexicon"]] for name, own in found["speakers"].items()}
+    assert said == {"speaker_0": ["2", "3"], "speaker_1": ["4", "5"]} and len(rows(found)) == 600
+    assert value(found, "causal_influence", "speaker_1") == pytest.approx(1, abs=0.03)
+    assert found["listening"] == "uses"
+
+
+def test_an_added_channel_makes_every_agent_a_speaker(brief, report):
+    channel = {"channel.vocab_size": 3, "channel.variable_length": True}
+    found = report(brief("speaker_listener", **{"task.max_steps": 4}, **channel))
+    assert {name: own["utterances"] for name, own in found["speakers"].items()} == {"speaker": 96, "listener": 96}
+    assert all("0" not in row["message"].split()[:-1] for row in rows(found)) and found["eos"] == "0"
+
+
+def test_only_the_prisoner_in_the_room_speaks(brief, report):
+    found = report(brief("switch_riddle"))
+    days = [(row["split"], row["episode"], row["step"]) for row in rows(found)]
+    assert len(days) == len(set(days)) == sum(8 * split["length"] for split in found["splits"].values())
 
 
 @pytest.mark.parametrize(
     ("task", "model", "speakers", "attribute", "steps"),
     [
         ("referential", "mlp", ["speaker"], "attribute_0", 1),
+        ("reconstruction", "mlp", ["speaker"], "attribute_0", 1),
         ("digits", "mlp", ["speaker"], "digit", 1),
         ("speaker_listener", "gru", ["speaker"], "goal", 4),
         ("reference", "lstm", ["agent_0", "agent_1"], "others_goal", 4),
@@ -156,7 +230,9 @@ def test_a_runs_table_alone_gives_the_same_lexicon_and_metrics(brief, report, ta
     assert list(found["speakers"]) == speakers and found["attributes"][0] == attribute
     for speaker in found["speakers"].values():
         assert speaker["utterances"] == 3 * 8 * steps
-        assert 0 <= speaker["metrics"].pop("causal_influence")["value"] <= math.log2(5)
+        assert (
+            0 <= speaker["metrics"].pop("causal_influence")["value"] <= math.log2(24 if task == "reconstruction" else 5)
+        )
     assert report(found["table"])["speakers"] == found["speakers"]
 
 
