@@ -63,7 +63,8 @@ def read_sheet(path: Path, limits: Limits, clean: Callable[[str], str], required
     samples = {separator: _sample(text, separator) for separator in SEPARATORS}
     separator, header_line = _by_name(path, samples, required) if required else _by_shape(path, samples)
     header: list[str] = []
-    rows, lines, titles, repeats = [], [], 0, 0
+    rows: list[list[str]] = []
+    lines, titles, repeats = [], 0, 0
     for line, cells in _rows(path, text, separator, clean):
         if line < header_line:
             titles += 1
