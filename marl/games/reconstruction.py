@@ -7,6 +7,7 @@ from torch import Tensor
 from torchrl.data import MultiCategorical, Unbounded
 
 from marl.data.candidates import make_draw
+from marl.data.cells import printable
 from marl.envs.game import Agents, ByGroup, Specs, Split, State, Step
 from marl.errors import UserError
 from marl.games.objects import Objects
@@ -64,7 +65,7 @@ class Reconstruction(Objects):
         )
         return [
             f"target {self.meanings.name(target)}  message {self.spell(message)}  guess "
-            f"({', '.join(own[i] for own, i in zip(names, guess, strict=True))})  {'right' if right else 'wrong'}"
+            f"({', '.join(printable(own[i]) for own, i in zip(names, guess, strict=True))})  {'right' if right else 'wrong'}"
             for target, message, guess, right in rounds
         ]
 
