@@ -28,7 +28,7 @@ def test_each_log_probability_meets_its_own_advantage():
 
 
 def test_returns_stop_at_an_ending_and_unfinished_episodes_are_left_out():
-    batch = prepared(trainer(Constant(max_steps=2), Reinforce(steps=5, gamma=0.5, baseline="none")))["agent"][0, 0]
+    batch = prepared(trainer(Constant(max_steps=2), Reinforce(steps=5, gamma=0.5, baseline="none")))["agent"][0, :5]
     assert batch["advantage"][:4].flatten().tolist() == [1.5, 1, 1.5, 1]
     assert batch["counts"].flatten().tolist() == [True] * 4 + [False]
 

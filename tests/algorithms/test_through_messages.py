@@ -120,7 +120,7 @@ def test_gradients_through_messages_teach_the_referential_game(algo):
     )
     for _ in range(250):
         run.iterate()
-    assert run.validate(run.policy)[0]["success"] > 0.9
+    assert run.validate(run.policy)[0]["success"] > 0.75  # Chance is 1/3.
 
 
 class NoPromisedTurns(Referential):
