@@ -20,6 +20,5 @@ if __name__ == "__main__":
         kept = [run for run in runs if run.summary["validation"]["return"] > 0.5]
         for label, group in {"all": runs, "converged": kept}.items():
             scores = crossplay(group, "best", episodes=1)["return"]
-            print(
-                f"{name}, {label} {len(group)}: self-play {scores['self_play']:.3f}, cross-play {scores['cross_play']:.3f}"
-            )
+            own, mixed = scores["self_play"], scores["cross_play"]
+            print(f"{name}, {label} {len(group)}: self-play {own:.3f}, cross-play {mixed:.3f}")

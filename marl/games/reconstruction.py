@@ -63,11 +63,14 @@ class Reconstruction(Objects):
         rounds = zip(
             *(x.tolist() for x in (state["target"], state["message"], state["guess"], self.success(state))), strict=True
         )
-        return [
-            f"target {self.meanings.name(target)}  message {self.spell(message)}  guess "
-            f"({', '.join(printable(own[i]) for own, i in zip(names, guess, strict=True))})  {'right' if right else 'wrong'}"
-            for target, message, guess, right in rounds
-        ]
+        lines = []
+        for target, message, guess, right in rounds:
+            values = ", ".join(printable(own[i]) for own, i in zip(names, guess, strict=True))
+            verdict = "right" if right else "wrong"
+            lines.append(
+                f"target {self.meanings.name(target)}  message {self.spell(message)}  guess ({values})  {verdict}"
+            )
+        return lines
 
     def shown(self, state: State) -> Tensor:
         return state["target"]
