@@ -88,6 +88,9 @@ def report(name: str, folders: list[Path]) -> str:
         cells += [
             f"{key} {spread([own[key]['value'] for own in lengths], 3)}" for key in ("length", "length_frequency")
         ]
+    if name == "speaker_listener-mappo":
+        mpe2 = marl.PettingZoo(env="mpe2.simple_speaker_listener_v4")
+        cells.append("on mpe2 " + spread([marl.evaluate(p, 1024, task=mpe2)["return"] for p in policies], 2))
     if name.startswith("mpe2"):
         cells.append(
             "on our game " + spread([marl.evaluate(p, 6000, task="speaker_listener")["return"] for p in policies], 2)
