@@ -42,7 +42,7 @@ ROWS |= {
     "words-reinforce": "experiment=words_reinforce",
     "switch_riddle-dial": "task=switch_riddle algo=dial",
     "zipf-cost": "experiment=zipf_lengths",
-    "zipf-free": "experiment=zipf_lengths task.length_cost=0",
+    "zipf-free": "experiment=zipf_lengths task.length_cost=0 algo.entropy=0.015 frames=1_500_000",
 }
 SEEDS = range(5)
 
@@ -72,6 +72,8 @@ def random_return(overrides: str, episodes: int = 256) -> float:
 
 
 def spread(values: list[float], digits: int) -> str:
+    if undefined := sum(value is None for value in values):
+        return f"undefined in {undefined} seeds"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
