@@ -72,8 +72,6 @@ def random_return(overrides: str, episodes: int = 256) -> float:
 
 
 def spread(values: list[float], digits: int) -> str:
-    if undefined := sum(value is None for value in values):
-        return f"undefined in {undefined} seeds"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
@@ -86,10 +84,12 @@ def report(name: str, folders: list[Path]) -> str:
     for kind in ("mute", "shuffle") if policies[0].contract.messages else ():
         cells.append(f"{kind} " + spread([marl.evaluate(policy, intervene=kind)["return"] for policy in policies], 3))
     if any(link.eos for link in policies[0].contract.links):
-        lengths = [analyse_run(folder, None, None, None, None)["speakers"]["speaker"]["metrics"] for folder in folders]
-        cells += [
-            f"{key} {spread([own[key]['value'] for own in lengths], 3)}" for key in ("length", "length_frequency")
-        ]
+        speakers = [analyse_run(folder, None, None, None, None)["speakers"]["speaker"] for folder in folders]
+        cells.append("length " + spread([own["metrics"]["length"]["value"] for own in speakers], 2))
+        lexicons = [sorted(own["lexicon"], key=lambda entry: -entry["count"]) for own in speakers]
+        for label, ranks in {"top 10": slice(10), "others": slice(10, None)}.items():
+            means = [statistics.fmean(len(entry["message"].split()) for entry in own[ranks]) for own in lexicons]
+            cells.append(f"{label} {spread(means, 2)}")
     if name == "speaker_listener-mappo":
         mpe2 = marl.PettingZoo(env="mpe2.simple_speaker_listener_v4")
         cells.append("on mpe2 " + spread([marl.evaluate(p, 1024, task=mpe2)["return"] for p in policies], 2))
