@@ -28,7 +28,7 @@ LAYERS = [
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},
     {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data"},
-    {"errors", "splitmix", "renamed", "cache"},
+    {"errors", "splitmix", "renamed", "cache", "version"},
 ]
 AS_A_USER = {("starter", "game"), ("starter", "network")}
 AS_A_USER |= {("methods", path.stem) for path in (ROOT / "marl/methods").glob("*.py")}

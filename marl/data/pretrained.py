@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from marl.data.encoder_libraries import import_library
 from marl.data.model_files import Kind, ModelFiles, find_model
 from marl.data.pixels import on_white, open_image
-from marl.errors import UserError
+from marl.errors import UserError, import_extra
 
 PADDING = -1
 """Fills a row of token ids. A tokenizer's own padding token may be missing, or may also occur in the text."""
@@ -91,10 +90,12 @@ class _Timm(nn.Module):
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__()
-        timm = import_library("timm")
+        timm = import_extra("timm", "encoders")
         self.model = timm.create_model(f"local-dir:{files.folder}", pretrained=False)
         # timm itself may unpickle a file in the folder.
-        self.model.load_state_dict(import_library("safetensors.torch").load_file(files.folder / "model.safetensors"))
+        self.model.load_state_dict(
+            import_extra("safetensors.torch", "encoders").load_file(files.folder / "model.safetensors")
+        )
         self.model.reset_classifier(0)
         config = timm.data.resolve_model_data_config(self.model)
         self.crop = timm.data.create_transform(**config, normalize=False)
@@ -110,7 +111,7 @@ class _Vision(nn.Module):
     def __init__(self, files: ModelFiles) -> None:
         super().__init__()
         self.model = _transformer(files)
-        processors = import_library("transformers").AutoImageProcessor
+        processors = import_extra("transformers", "encoders").AutoImageProcessor
         own = self.processor = processors.from_pretrained(files.folder, trust_remote_code=False)
         statistics = (own.image_mean, own.image_std) if getattr(own, "do_normalize", False) else (0.0, 1.0)
         self.normalise = _Normalise(own.rescale_factor if own.do_rescale else 1.0, *statistics)
@@ -153,7 +154,7 @@ class _Sentences(nn.Module):
         self.model = _transformer(files)
         if hasattr(self.model, "pooler"):
             self.model.pooler = None
-        tokenizers = import_library("transformers").AutoTokenizer
+        tokenizers = import_extra("transformers", "encoders").AutoTokenizer
         self.tokenizer = tokenizers.from_pretrained(files.folder, trust_remote_code=False)
         own = files.settings("sentence_bert_config.json")
         positions = getattr(self.model.config, "max_position_embeddings", 512)
@@ -176,7 +177,7 @@ class _Sentences(nn.Module):
 
 def _transformer(files: ModelFiles) -> Any:
     """Load a transformers model in float32, and refuse it if any weight in use would be random."""
-    transformers = import_library("transformers")
+    transformers = import_extra("transformers", "encoders")
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     # It would print a table of the head's weights, which are left out on purpose.

@@ -16,6 +16,7 @@ import yaml
 from marl.errors import UserError
 from marl.notices import log
 from marl.runs.migrations import migrated
+from marl.version import __version__
 
 FORMAT_VERSION = 1
 CHECKPOINTS = ("best", "last")
@@ -220,9 +221,9 @@ class RunFolder(Run):
 def package_versions() -> dict[str, str]:
     import torch
 
-    names = ("marl-lab", "torch", "torchrl", "tensordict", "hydra-core", "numpy")
+    installed = {name: importlib.metadata.version(name) for name in ("torchrl", "tensordict", "hydra-core", "numpy")}
     # Only torch itself knows which CUDA it was built for.
-    return {name: importlib.metadata.version(name) for name in names} | {"torch": str(torch.__version__)}
+    return {"marl-lab": __version__, "torch": str(torch.__version__)} | installed
 
 
 def _supported(content: dict[str, Any], path: Path) -> dict[str, Any]:

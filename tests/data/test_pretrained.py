@@ -11,14 +11,13 @@ import torch
 from PIL import Image
 
 from marl import UserError
-from marl.data.encoder_libraries import import_library
 from marl.data.model_files import find_model
 from marl.data.pretrained import PADDING, Pretrained
 from tests.support.tiny_models import SENTENCES, TIMM_PREPROCESSING, save_images, save_sentence_model, save_vit
 
 
 def by_timm(model, images, **settings):
-    data = import_library("timm").data
+    data = pytest.importorskip("timm").data
     transform = data.create_transform(**data.resolve_model_data_config(model, settings))
     return model.eval().forward_head(model.forward_features(torch.stack([*map(transform, images)])), pre_logits=True)
 
@@ -28,7 +27,7 @@ def test_a_timm_model_gives_timms_features_and_draws_no_global_numbers(image_mod
     model = Pretrained(image_model)
     assert torch.get_rng_state().equal(before)
     torch.manual_seed(0)
-    saved = import_library("timm").create_model("test_resnet")
+    saved = pytest.importorskip("timm").create_model("test_resnet")
     prepared, expected = model.prepare(paths), by_timm(saved, map(Image.open, paths), **TIMM_PREPROCESSING)
     assert (model.kind, prepared.dtype, prepared.shape) == ("image", torch.uint8, (3, 16, 16, 3))
     assert model.n_features == expected.shape[1] and not expected[0].allclose(expected[1], atol=1e-3)
@@ -36,7 +35,7 @@ def test_a_timm_model_gives_timms_features_and_draws_no_global_numbers(image_mod
 
 
 def test_an_image_model_without_a_trained_pooler_gives_its_class_token():
-    transformers, folder = import_library("transformers"), save_vit(Path("vit"))
+    transformers, folder = pytest.importorskip("transformers"), save_vit(Path("vit"))
     images = [Image.open(path) for path in save_images(count=3)]
     inputs = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
     expected = transformers.ViTForImageClassification.from_pretrained(folder).vit(**inputs).last_hidden_state[:, 0]
@@ -46,7 +45,7 @@ def test_an_image_model_without_a_trained_pooler_gives_its_class_token():
 
 @pytest.mark.parametrize(("pooling", "unit"), [("mean_tokens", True), ("cls_token", False)])
 def test_a_sentence_is_pooled_as_the_model_says_whatever_its_padding(pooling, unit):
-    transformers = import_library("transformers")
+    transformers = pytest.importorskip("transformers")
     folder = save_sentence_model(Path("m"), pooling, ["Transformer", "Pooling", *["Normalize"] * unit])
     alone = transformers.AutoTokenizer.from_pretrained(folder)("A dog runs.", return_tensors="pt")
     hidden = transformers.AutoModel.from_pretrained(folder)(**alone).last_hidden_state[0]
@@ -120,9 +119,9 @@ def test_real_image_models_give_their_libraries_features(name, width):
     model, images = real(name), [Image.fromarray(own) for own in load_sample_images().images]
     folder = find_model(name).folder
     if name.startswith("timm"):
-        expected = by_timm(import_library("timm").create_model(f"hf-hub:{name}", pretrained=True), images)
+        expected = by_timm(pytest.importorskip("timm").create_model(f"hf-hub:{name}", pretrained=True), images)
     else:
-        transformers = import_library("transformers")
+        transformers = pytest.importorskip("transformers")
         inputs = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
         expected = transformers.AutoModel.from_pretrained(folder)(**inputs).pooler_output
     assert model.n_features == width and len(model.revision) == 40

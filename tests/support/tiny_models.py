@@ -5,10 +5,9 @@ import string
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
-
-from marl.data.encoder_libraries import import_library
 
 WORDS = ["red", "green", "blue", "small", "large", "cat", "dog", "bird", "a", "the", "sits", "runs"]
 SENTENCES = [
@@ -22,7 +21,7 @@ TIMM_PREPROCESSING["interpolation"] = "bilinear"
 def save_timm(folder, seed=0):
     from safetensors.torch import save_file
 
-    timm = import_library("timm")
+    timm = pytest.importorskip("timm")
     torch.manual_seed(seed)
     model = timm.create_model("test_resnet")
     folder.mkdir(parents=True, exist_ok=True)
@@ -34,7 +33,7 @@ def save_timm(folder, seed=0):
 
 def save_vit(folder):
     """A classifier, so the folder has a head and no pooler."""
-    transformers = import_library("transformers")
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.ViTConfig(image_size=16, patch_size=8, **_sizes())
     transformers.ViTForImageClassification(config).save_pretrained(folder)
@@ -43,7 +42,7 @@ def save_vit(folder):
 
 
 def save_sentence_model(folder, pooling="mean_tokens", steps=("Transformer", "Pooling", "Normalize")):
-    transformers = import_library("transformers")
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", ",", *WORDS, *string.digits]
     transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **_sizes())).save_pretrained(folder)
@@ -58,7 +57,7 @@ def save_sentence_model(folder, pooling="mean_tokens", steps=("Transformer", "Po
 
 
 def save_gpt2(words, folder="tiny-gpt2"):
-    transformers, tokenizers = import_library("transformers"), import_library("tokenizers")
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     vocabulary = {word: i for i, word in enumerate(["<unk>", *words])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -72,7 +71,7 @@ def save_gpt2(words, folder="tiny-gpt2"):
 
 def save_resnet(folder="tiny-resnet"):
     """It has BatchNorm, takes images of 8 by 8 pixels, and gives 8 features."""
-    transformers = import_library("transformers")
+    transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
     torch.manual_seed(0)
     transformers.ResNetModel(config).save_pretrained(folder)
