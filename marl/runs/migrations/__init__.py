@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from marl.runs.migrations import data, envs, scores, teams
+
 ADDED: list[tuple[set[str], dict[str, Any]]] = [
     ({"env", "options", "workers"}, {"state": True, "reader_version": 1}),
     ({"mixer_size"}, {"hypernetworks": "shared"}),
@@ -19,4 +21,6 @@ def migrated(config: dict[str, Any]) -> dict[str, Any]:
         for marks, added in ADDED if isinstance(node, dict) and "_target_" in node else ():
             if marks <= node.keys() and next(iter(added)) not in node:
                 node |= added
+    for topic in (data, envs, scores, teams):
+        topic.upgrade(config)
     return config

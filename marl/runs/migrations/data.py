@@ -1,0 +1,7 @@
+"""Upgrade the keys of a stored config that concern data."""
+
+from typing import Any
+
+
+def upgrade(config: dict[str, Any]) -> None:
+    """Change the config in place."""
