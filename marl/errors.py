@@ -5,10 +5,11 @@ Env workers in another Python import this module, so it keeps to Python 3.8 and 
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import importlib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,38 @@ class UserError(ValueError):
 
 class IllegalAction(UserError):
     """An action outside its spec or mask reached an env."""
+
+
+class Miscompiled(UserError):
+    """Compiled code that has been trained with does not give what eager code does."""
+
+    def __init__(self, part: str, cause: str) -> None:
+        super().__init__(f"The compiled {part} failed its check: {cause}.")
+        self.part, self.cause = part, cause
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return Miscompiled, (self.part, self.cause)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether a GPU reported it. After one such as a device-side assert, every later call fails too."""
+    marks = ("CUDA error", "CUDA_ERROR", "CUBLAS_STATUS", "CUDNN_STATUS", "device-side assert")
+    return isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+
+
+@contextlib.contextmanager
+def first_device_error() -> Iterator[None]:
+    """Raise a GPU's first error in place of the later ones that cleaning up after it has caused."""
+    try:
+        yield
+    except Exception as last:
+        error: BaseException | None = last
+        first: BaseException = last
+        while error:
+            first, error = error if is_device_error(error) else first, error.__context__
+        if first is last:
+            raise
+        raise first from first.__cause__
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> UserError:

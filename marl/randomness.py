@@ -107,11 +107,16 @@ def gaussian(uniform: Tensor) -> Tensor:
     return torch.erfinv(2 * uniform - 1) * math.sqrt(2)
 
 
-def global_state(device: torch.device) -> list[Any]:
-    """The state of the global generators, to see whether something draws from them."""
+def python_generators() -> list[Any]:
+    """Return the state of the global generators of `random` and NumPy, to see whether something draws from them."""
     _, words, position, *_ = np.random.get_state()
+    return [random.getstate(), np.asarray(words).tobytes(), position]
+
+
+def global_state(device: torch.device) -> list[Any]:
+    """Return the state of those and of torch's."""
     states = [torch.get_rng_state()] + ([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])
-    return [random.getstate(), np.asarray(words).tobytes(), position, *(state.numpy().tobytes() for state in states)]
+    return [*python_generators(), *(state.numpy().tobytes() for state in states)]
 
 
 def seed_globals(seed: int, device: torch.device | None) -> None:

@@ -134,7 +134,7 @@ class PPOLearner(Learner):
             )
 
     def compile(self, compiler: "Compiler") -> None:
-        self._compiled_estimates = compiler.on_batches("critic", self._estimates, rehearse=self._estimates)
+        self._compiled_estimates = compiler.on_batches("critic", self._estimates)
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         sequences = self.prepare(batch)

@@ -42,11 +42,11 @@ def _stacks(part: Stacked) -> str | None:
 
 
 def _compiles(part: Stacked, rng: Random) -> str | None:
-    from marl.compile.compiler import place_of
+    from marl.compile.errors import NotCompiled
     from marl.compile.tracing import trace
 
     try:
         trace(lambda: [x for x in tree_leaves(part.probe()) if x is not None], [], rng.device, fused=False)
-    except Exception as error:
-        return f"It trains, but eagerly, which is slower: it needs a tensor's value on the host ({place_of(error)})."
+    except NotCompiled as cause:
+        return f"It trains, but eagerly, which is slower: {cause}."
     return None

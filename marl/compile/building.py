@@ -12,6 +12,9 @@ from marl.compile.tracing import Function, Trace
 
 GPU_OPTIONS: dict[str, Any] = {
     "deterministic": True,  # Otherwise the order of a sum would depend on which kernel autotuning picks.
+    "fallback_random": True,  # Otherwise it draws other numbers than torch does.
+    # `standalone_compile` turns this on. It runs each kernel on made-up inputs, whose indices are out of range.
+    "triton.autotune_at_compile_time": False,
 }
 
 
@@ -30,4 +33,4 @@ def triton_kernels(traced: Trace, inputs: Sequence[Tensor]) -> Function:
             dynamic_shapes="from_example_inputs",
             options={"config_patches": GPU_OPTIONS},
         )
-    return lambda *xs: kernels(*traced.captured, *xs)
+    return torch.no_grad()(lambda *xs: kernels(*traced.captured, *xs))

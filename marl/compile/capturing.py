@@ -1,22 +1,15 @@
-"""Capture a traced function as a CUDA graph, which replays all its kernel launches in one call."""
+"""Capture a function as a CUDA graph, which replays all its kernel launches in one call."""
 
 import gc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from marl.compile.tracing import Function, NotCompiled, Trace
-from marl.randomness import torch_draws_undone
+from marl.compile.tracing import Function
 
 Call = Callable[[], Sequence[Tensor]]
-
-TOLERANCE = 0.01
-"""The allowed difference between a replay and a direct call, relative to the change that the direct call made.
-
-It is not zero because atomic sums are not deterministic.
-"""
 
 
 class Recorder:
@@ -49,56 +42,27 @@ class Recorder:
         return graph.replay, results
 
 
-def capture(
-    record: Recorder, function: Function, reference: Function, traced: Trace, inputs: Sequence[Tensor]
-) -> Function:
-    """Capture `function` as a CUDA graph, and raise `NotCompiled` if a replay does not match `reference`.
+class Graph:
+    """A function, replayed as a CUDA graph. Recording it runs it, so the caller must undo what it changes.
 
-    Tensors that the trial calls modify are restored.
+    The graph holds only addresses. So this object keeps the function, and with it every tensor that the graph reads.
 
     Args:
-        traced: the trace of both functions, which tells which inputs they read and which tensors they modify.
+        used: the indices of the inputs that the function reads.
     """
-    used = traced.used_inputs()
-    slots = [x.clone() if i in used else x for i, x in enumerate(inputs)]
-    changed = traced.changed()
-    before = [x.clone() for x in changed]
 
-    def undo() -> None:
-        for tensor, earlier in zip(changed, before, strict=True):
-            tensor.copy_(earlier)
+    def __init__(self, record: Recorder, function: Function, inputs: Sequence[Tensor], used: Collection[int]) -> None:
+        self._function, self._used = function, used
+        self._inputs = [x.clone() if i in used else x for i, x in enumerate(inputs)]
+        self._replay, self._results = record(self._call)
 
-    def packed() -> Sequence[Tensor]:
-        results = function(*slots)
-        return [torch.stack(list(results))] if alike else results
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        for i in self._used:
+            self._inputs[i].copy_(inputs[i])
+        self._replay()
+        return self._results[0].clone().unbind() if self._stacked else [x.clone() for x in self._results]
 
-    def call(*tensors: Tensor) -> Sequence[Tensor]:
-        for i in used:
-            slots[i].copy_(tensors[i])
-        replay()
-        return kept[0].clone().unbind() if alike else [x.clone() for x in kept]
-
-    try:
-        with torch_draws_undone(traced.device):
-            results = reference(*inputs)
-        alike = len({(x.shape, x.dtype) for x in results}) == 1
-        wanted = [x.clone() for x in (*results, *changed)]
-        undo()
-        with torch_draws_undone(traced.device):
-            replay, kept = record(packed)
-        undo()
-        with torch_draws_undone(traced.device):
-            got = [*call(*inputs), *changed]
-        starts = [*map(torch.zeros_like, results), *before]
-        if not all(_agrees(*tensors) for tensors in zip(got, wanted, starts, strict=True)):
-            raise NotCompiled("its CUDA graph gave another result than its code, which may draw from NumPy or `random`")
-    finally:
-        undo()
-    return call
-
-
-def _agrees(got: Tensor, wanted: Tensor, start: Tensor) -> bool:
-    if not got.is_floating_point():
-        return got.equal(wanted)
-    error, change = ((x - wanted).nan_to_num_(0, 0, 0).float().norm() for x in (got, start))
-    return got.isfinite().equal(wanted.isfinite()) and bool(error <= TOLERANCE * change + 1e-6)
+    def _call(self) -> Sequence[Tensor]:
+        results = self._function(*self._inputs)
+        self._stacked = len({(x.shape, x.dtype) for x in results}) == 1  # Then one launch copies them all.
+        return [torch.stack(list(results))] if self._stacked else results

@@ -1,22 +1,23 @@
-"""Compile the parts of a training run, such as its rollout and update, and report those that must run eagerly."""
+"""Compile the parts of a training run, such as its rollout and update, check them, and say which must run eagerly."""
 
-import functools
-import traceback
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marl.compile.attributes import Attributes
 from marl.compile.building import build
-from marl.compile.capturing import Recorder, capture
+from marl.compile.capturing import Graph, Recorder
+from marl.compile.errors import Fault, NotCompiled
+from marl.compile.python_values import PythonValues
+from marl.compile.rehearsing import rehearsed
 from marl.compile.simplifying import simplified
-from marl.compile.tracing import Function, NotCompiled, Trace, trace
-from marl.compile.verifying import verified
-from marl.errors import UserError
+from marl.compile.tracing import Function, trace
+from marl.compile.verifying import ONE_CALL, Trial, undone, verify
+from marl.errors import Miscompiled, UserError, is_device_error
+from marl.kernels import fused
 from marl.notices import log
 from marl.randomness import global_seed
 from marl.stopwatch import Stopwatch
@@ -25,9 +26,7 @@ BatchFunction = Callable[[TensorDictBase], Mapping[str, Tensor]]
 
 
 class Compiler:
-    """Traces and compiles tensor functions, with a fallback to eager execution.
-
-    Python values become constants in a trace, so `audit` checks whether they have changed since.
+    """Traces and compiles tensor functions, and runs those eagerly whose compiled form might give another result.
 
     Args:
         required: whether a part that cannot be compiled is an error. If not, it runs eagerly.
@@ -35,8 +34,7 @@ class Compiler:
         cuda_graphs: whether they are replayed as CUDA graphs.
 
     Attributes:
-        eager: the parts that could not be compiled, with the reason.
-        watched: the objects whose methods are compiled. Compiled code must not assign to their attributes.
+        eager: the parts that run eagerly, with the reason.
     """
 
     def __init__(
@@ -45,116 +43,66 @@ class Compiler:
         self.device, self.stopwatch, self.required, self.fused = device, stopwatch, required, fused
         self.recorder = Recorder(device) if cuda_graphs else None
         self.eager: dict[str, str] = {}
-        self.watched: list[Any] = []
-        self._traces: list[tuple[str, Function, Sequence[Tensor], Trace]] = []
+        self._parts: list[Part] = []
 
     def compile(
         self,
-        part: str,
+        name: str,
         function: Function,
         inputs: Sequence[Tensor] = (),
-        rehearse: Callable[[], Any] = lambda: None,
+        trial: Trial = ONE_CALL,
         times: int = 1,
-    ) -> Function | None:
-        """Return a compiled function that calls `function` `times` times, or None if it must run eagerly.
+    ) -> "Part":
+        """Return a function that calls `function` `times` times, in compiled code if it can."""
+        self._parts.append(part := Part(self, name, function, inputs, trial, times))
+        if name not in self.eager:
+            with self.stopwatch("compile"), global_seed(0, self.device):
+                try:
+                    part.build()
+                except NotCompiled as cause:
+                    self.give_up(name, cause)
+        return part
 
-        Args:
-            rehearse: a warm-up that runs the same code without changing any tensor, so that caches are filled before
-                tracing and not during it.
-        """
-        function = torch.set_grad_enabled(torch.is_grad_enabled())(function)  # For `audit` too.
-        with self.stopwatch("compile"), global_seed(0, self.device):
-            before = Attributes(self.watched)
-            rehearse()
-            try:
-                return self._compile(part, function, inputs, times)
-            except NotCompiled as cause:
-                before.undo()
-                if self.required:
-                    raise UserError(
-                        f"The {part} cannot be compiled: {cause}. Use compile=auto or compile=false."
-                    ) from cause.__cause__
-                self.leave_eager(part, str(cause))
-                return None
-
-    def leave_eager(self, part: str, cause: str) -> None:
-        log(f"The {part} runs eagerly: {cause}.")
-        self.eager[part] = cause
-
-    def on_batches(self, part: str, function: BatchFunction, rehearse: Callable[[Any], Any]) -> BatchFunction:
+    def on_batches(
+        self, name: str, function: BatchFunction, written: Callable[[], Mapping[str, Tensor]] = dict
+    ) -> BatchFunction:
         """Wrap `function` so that it is compiled at its first call with each batch size.
 
-        `rehearse` is a warm-up that runs the same code on a batch without changing anything.
+        Args:
+            written: gives tensors that the function writes, by name, to be compared with eager code one by one.
         """
         versions: dict[torch.Size, BatchFunction] = {}
 
         def call(batch: TensorDictBase) -> Mapping[str, Tensor]:
             if batch.batch_size not in versions:
-                eager = part in self.eager
-                versions[batch.batch_size] = function if eager else self._version(part, function, batch, rehearse)
+                versions[batch.batch_size] = self._for_batches_like(batch, name, function, written)
             return versions[batch.batch_size](batch)
 
         return call
 
-    def audit(self) -> None:
-        """Trace the compiled parts again, and raise `UserError` if a trace has changed."""
-        with self.stopwatch("compile"):
-            for part, function, inputs, traced in self._traces:
-                if part not in self.eager and not trace(function, inputs, self.device, self.fused).matches(traced):
-                    raise UserError(
-                        f"The {part} depends on a Python value, or on a tensor that is replaced, and that has "
-                        "changed since it was compiled. Keep what changes in the game's state, or in a tensor that "
-                        "you update in place. Or train anew with compile=false."
-                    )
+    def check(self) -> None:
+        """Compare each compiled part with eager code on its latest data, and raise `Miscompiled` if one differs."""
+        with self.stopwatch("checking"):
+            for part in reversed(self._parts):
+                if part.is_compiled():
+                    try:
+                        part.check()
+                    except NotCompiled as cause:
+                        raise Miscompiled(part.name, str(cause)) from cause
 
-    def _compile(self, part: str, function: Function, inputs: Sequence[Tensor], times: int) -> Function:
-        before = Attributes(self.watched)
-        try:
-            traced = trace(function, inputs, self.device, self.fused)
-        except Exception as error:
-            raise NotCompiled(f"it needs a tensor's value on the host ({place_of(error)})") from error
-        if name := before.undo():
-            raise NotCompiled(f"it changes {name} in Python, not in a tensor")
-        try:
-            built = self._build(function, traced, inputs, times)
-        except NotCompiled:
-            raise
-        except Exception as error:
-            failure = "the compiler failed" if self.fused else "its CUDA graph could not be recorded"
-            first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise NotCompiled(f"{failure} ({first_line[:200]})") from error
-        if not self.watched:
-            return built
-        self._traces.append((part, function, inputs, traced))
-        return built if self.fused else self._with_fallback(part, function, times, traced, built)
+    def give_up(self, name: str, cause: NotCompiled) -> None:
+        """Run a part eagerly from now on, or stop if compiling is required."""
+        if self.required:
+            raise UserError(f"The {name} cannot be compiled: {cause}. With compile=auto it runs eagerly.") from cause
+        self.leave_eager(name, str(cause))
 
-    def _build(self, function: Function, traced: Trace, inputs: Sequence[Tensor], times: int) -> Function:
-        if not self.recorder:
-            return _repeated(verified(build(traced, inputs, self.device), traced, inputs), times)
-        traced = simplified(traced, self.fused)
-        # Fused kernels round differently, so their graph is checked against them, and not against `function`.
-        if self.fused:
-            reference = run = _repeated(verified(build(traced, inputs, self.device), traced, inputs), times)
-        else:
-            reference = _repeated(function, times)
-            run = _repeated(functools.partial(traced.graph, *traced.captured), times)
-        return capture(self.recorder, torch.no_grad()(run), reference, traced, inputs)
+    def leave_eager(self, name: str, cause: str) -> None:
+        if name not in self.eager:
+            log(f"The {name} runs eagerly: {cause}.")
+            self.eager[name] = cause
 
-    def _with_fallback(self, part: str, function: Function, times: int, traced: Trace, built: Function) -> Function:
-        """Wrap `built` to fall back to eager code once an attribute that it depends on changes. Both round alike."""
-        attributes, harmless = Attributes(self.watched), set[str]()
-
-        def call(*inputs: Tensor) -> Sequence[Tensor]:
-            if part not in self.eager and (names := attributes.changed() - harmless):
-                harmless.update(names)
-                if not trace(function, inputs, self.device, self.fused).matches(traced):
-                    self.leave_eager(part, f"it depends on {min(names)}, which changes in Python, not in a tensor")
-            return (_repeated(function, times) if part in self.eager else built)(*inputs)
-
-        return call
-
-    def _version(
-        self, part: str, function: BatchFunction, example: TensorDictBase, rehearse: Callable[[Any], Any]
+    def _for_batches_like(
+        self, example: TensorDictBase, name: str, function: BatchFunction, written: Callable[[], Mapping[str, Tensor]]
     ) -> BatchFunction:
         keys, size, names = list(example.keys(True, True)), example.batch_size, list[str]()
 
@@ -166,17 +114,96 @@ class Compiler:
             names[:] = results
             return [x.detach() for x in results.values()]
 
-        built = self.compile(part, flat, leaves(example), lambda: rehearse(example))
-        return function if built is None else lambda batch: dict(zip(names, built(*leaves(batch)), strict=True))
+        def call(batch: TensorDictBase) -> Mapping[str, Tensor]:
+            results = part(*leaves(batch))
+            return dict(zip(names, results, strict=True))
+
+        part = self.compile(name, flat, leaves(example), Trial(lambda: [written()], results=names))
+        return call
+
+
+class Part:
+    """A function that runs in compiled code for as long as that gives what its eager code would."""
+
+    def __init__(
+        self, compiler: Compiler, name: str, function: Function, inputs: Sequence[Tensor], trial: Trial, times: int
+    ) -> None:
+        self.name, self._compiler, self._inputs, self._trial, self._times = name, compiler, inputs, trial, times
+        self._function: Function = torch.set_grad_enabled(torch.is_grad_enabled())(function)
+        self._eager: Function = fused.switched(False)(self._function)
+        self._values = PythonValues()
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if not self.is_compiled():
+            return _repeated(self._eager, self._times)(*inputs)
+        self._inputs = inputs
+        try:
+            return self._compiled(*inputs)
+        except Fault as fault:
+            self._eager(*inputs)  # Which raises torch's own error, with the line at fault.
+            raise Miscompiled(self.name, str(fault)) from fault
+
+    def is_compiled(self) -> bool:
+        """Whether it still is, which ends as soon as a Python value that it reads has changed."""
+        compiler = self._compiler
+        if self.name not in compiler.eager and (changed := self._values.changed()):
+            compiler.give_up(
+                self.name, NotCompiled(f"it depends on {changed}, which changes in Python, not in a tensor")
+            )
+        return self.name not in compiler.eager
+
+    def build(self) -> None:
+        """Compile and check it, or raise `NotCompiled`. Either way, all is left as it was."""
+        compiler, inputs = self._compiler, self._inputs
+        with rehearsed(self._eager, inputs, compiler.device, self._trial) as self._values:
+            traced = trace(self._function, inputs, compiler.device, compiler.fused)
+            self._changed, self._changed_inputs = traced.changed(), traced.changed_inputs()
+            try:
+                if compiler.recorder:
+                    traced = simplified(traced, compiler.fused)
+                self._once = build(traced, inputs, compiler.device) if compiler.fused else traced
+                with self.undone():
+                    self._once(*inputs)  # Kernels may fail only when they are launched.
+                self._compiled = _repeated(self._once, self._times)
+                if compiler.recorder:
+                    if self._changed_inputs:
+                        raise NotCompiled("it changes one of its inputs")
+                    with self.undone():
+                        self._compiled = Graph(compiler.recorder, self._compiled, inputs, traced.used_inputs())
+            except Exception as error:
+                if isinstance(error, NotCompiled) or is_device_error(error):
+                    raise
+                failure = "the compiler failed" if compiler.fused else "its CUDA graph could not be recorded"
+                first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
+                raise NotCompiled(f"{failure} ({first_line[:200]})") from error
+            self.check()
+
+    def check(self) -> None:
+        """Raise `NotCompiled` if it differs from eager code on its latest inputs."""
+        inputs, changed, device = self._inputs, self._written(), self._compiler.device
+        try:
+            verify(
+                self._compiled if self._times == 1 else self._once, self._eager, inputs, changed, device, self._trial
+            )
+            if self._times > 1 and self._compiler.recorder:
+                verify(self._compiled, _repeated(self._once, self._times), inputs, changed, device)
+        except Fault as fault:
+            raise NotCompiled(str(fault)) from fault
+
+    def undone(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context at whose end all that the function changes is put back."""
+        return undone(self._written(), self._compiler.device)
+
+    def _written(self) -> list[Tensor]:
+        return [*self._changed, *(self._inputs[i] for i in self._changed_inputs)]
 
 
 def _repeated(function: Function, times: int) -> Function:
     """Return a function that calls `function` `times` times and returns the results of the last call."""
-    return function if times == 1 else lambda *inputs: [function(*inputs) for _ in range(times)][-1]
 
+    def call(*inputs: Tensor) -> Any:
+        for _ in range(times - 1):
+            function(*inputs)
+        return function(*inputs)
 
-def place_of(error: Exception) -> str:
-    """Describe the last line outside torch in the error's traceback."""
-    frames = traceback.extract_tb(error.__traceback__)
-    last = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(torch.__file__).parent)][-1]
-    return f"{Path(last.filename).name}, line {last.lineno}: {last.line}"
+    return function if times == 1 else call

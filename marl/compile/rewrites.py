@@ -19,11 +19,23 @@ def baddbmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 
 
 
 def put_where(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
-    """`x[mask] = number`, without counting the mask's entries on the host."""
+    """`x.index_put_([mask], number)`, without counting the mask's entries on the host."""
     mask, *others = indices
     if others or mask is None or mask.dtype != torch.bool or value.ndim or accumulate:
         return NotImplemented
     return x.copy_(torch.where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), value, x))
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """`torch.nn.functional.one_hot` by comparison."""
+    if num_classes == -1:
+        num_classes = int(tensor.max()) + 1
+    _require_indices(tensor, num_classes)
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+
+def _require_indices(index: Tensor, size: int) -> None:
+    torch._assert_async(((index >= 0) & (index < size)).all(), f"An index is outside 0..{size - 1}.")
 
 
 def scatter(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
@@ -31,6 +43,7 @@ def scatter(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     dim %= max(x.ndim, 1)
     if index.shape != (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
         return NotImplemented
+    _require_indices(index, x.shape[dim])
     places = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - dim - 1))
     return x.masked_fill(index == places, value)
 

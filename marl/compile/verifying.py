@@ -1,60 +1,177 @@
-"""Compares compiled kernels with the trace that they were built from, since a compiler can be silently wrong."""
+"""Compare compiled code with the eager code that it stands for, since a compiler can be silently wrong."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from marl.compile.tracing import Function, NotCompiled, Trace
+from marl.compile.errors import NotCompiled
+from marl.compile.rounding import OtherRounding
+from marl.compile.tracing import Function
 from marl.randomness import torch_draws_undone
 
-TOLERANCE = 0.3
-"""The share of a tensor's change by which they may differ. It is wide, because rounding flips a few sampled actions,
-and the signs of tiny gradients, which Adam's first step makes as large as any."""
-FLOOR = 1e-3
-"""Of the largest change: a tensor that changes less may hold nothing but rounding error."""
+TOLERANCE = 1e-4
+ROUNDINGS = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4)
+"""The sizes of the rounding errors that are tried, in turn, before a difference counts."""
+FEW_ENVS = 0.01
+"""The share of envs, though at least 2, in which rounding may have flipped something in one round."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How to compare a function with its compiled form. All its results and changes are compared in any case.
+
+    Attributes:
+        calls: for each call to compare, tensors that it writes, by name. They stand for the whole of their storages.
+        by_env: whether their first dimension is the env. Each element must then agree, and not just their norm.
+        results: the names of the function's results.
+    """
+
+    calls: Callable[[], Iterable[Mapping[str, Tensor]]] = lambda: [{}]
+    by_env: bool = False
+    results: Sequence[str] = ()
+
+
+ONE_CALL = Trial()
+
+
+@contextlib.contextmanager
+def undone(tensors: Sequence[Tensor], device: torch.device) -> Iterator[None]:
+    """At the end of the block, put these tensors and torch's generators back."""
+    before = [x.clone() for x in tensors]
+    try:
+        with torch_draws_undone(device):
+            yield
+    finally:
+        _put_back(tensors, before)
+
+
+def verify(
+    compiled: Function,
+    eager: Function,
+    inputs: Sequence[Tensor],
+    changed: Sequence[Tensor],
+    device: torch.device,
+    trial: Trial = ONE_CALL,
+) -> None:
+    """Raise `NotCompiled` if the functions differ by more than rounding explains. Every tensor is left as it was.
+
+    Both start each call from the state that the compiled one has reached, so that no difference grows.
+
+    Args:
+        changed: the tensors that the functions change in place.
+    """
+    with undone(changed, device):
+        for named in trial.calls():
+            _verify_call(compiled, eager, inputs, named, outside(changed, named.values()), device, trial)
+
+
+def outside(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+    """Return the tensors that share no storage with the `others`."""
+    covered = {x.untyped_storage()._cdata for x in others}
+    return [x.detach() for x in tensors if x.untyped_storage()._cdata not in covered]
+
+
+def _verify_call(
+    compiled: Function,
+    eager: Function,
+    inputs: Sequence[Tensor],
+    named: Mapping[str, Tensor],
+    others: Sequence[Tensor],
+    device: torch.device,
+    trial: Trial,
+) -> None:
+    written = [*named.values(), *others]
+    before = [x.clone() for x in written]
+
+    def outcome(function: Function) -> list[Tensor]:
+        _put_back(written, before)
+        with torch_draws_undone(device):
+            results = function(*inputs)
+        return [x.detach().clone() for x in (*written, *results)]
+
+    wanted, got = outcome(eager), outcome(compiled)
+    if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in wanted]:
+        raise NotCompiled("the compiled code gives results of other shapes than eager code")
+    names = [*named, *(f"a tensor of shape {list(x.shape)}" for x in others), *trial.results]
+    names += ["a result"] * (len(got) - len(names))
+    starts = [None] * len(named) + before[len(named) :] + [None] * (len(got) - len(written))
+    differences = {
+        i: _Difference(got[i], wanted[i], starts[i], elementwise=trial.by_env and i < len(named))
+        for i in range(len(got))
+        if not got[i].equal(wanted[i])
+    }
+    differences = {i: difference for i, difference in differences.items() if difference.remains()}
+    if not differences:
+        return
+    envs = [x.beyond_tolerance().reshape(len(x.got), -1).any(1) for x in differences.values() if x.elementwise]
+    too_many = envs and (flipped := torch.stack(envs).any(0)).sum() > max(2, FEW_ENVS * len(flipped))
+    for seed, size in enumerate(() if too_many else ROUNDINGS):
+        rounded = outcome(_rounding_otherwise(eager, seed, size))
+        for i, difference in differences.items():
+            difference.excuse(rounded[i])
+        if not (differences := {i: difference for i, difference in differences.items() if difference.remains()}):
+            return _put_back(written, got[: len(written)])
+    # A loss says more than the weights that follow from it.
+    i = min(differences, key=lambda i: (len(named) <= i < len(written), i))
+    raise NotCompiled(f"the compiled code differs from eager code in {names[i]}, {differences[i]}")
+
+
+class _Difference:
+    """Between a compiled and an eager tensor, less what rounding has been seen to explain.
+
+    Args:
+        start: the tensor before the call, if it is the change that must agree.
+    """
+
+    def __init__(self, got: Tensor, wanted: Tensor, start: Tensor | None, elementwise: bool) -> None:
+        self.got, self.wanted, self.elementwise = got, wanted, elementwise
+        self._error = _distance(got, wanted)
+        size = wanted.nan_to_num(0, 0, 0).abs().double() if wanted.is_floating_point() else self._error * 0
+        if elementwise:
+            self._allowed = TOLERANCE * (size + 0.1 * size.clamp_max(1e6).mean())
+        else:
+            change = size if start is None or not wanted.is_floating_point() else _distance(wanted, start)
+            self._allowed = TOLERANCE * change.nan_to_num(0, 0, 0).norm() + 2.0**-23 * size.norm()
+
+    def beyond_tolerance(self) -> Tensor:
+        return (self._error if self.elementwise else self._error.norm()) > self._allowed
+
+    def remains(self) -> bool:
+        return bool(self.beyond_tolerance().any())
+
+    def excuse(self, rounded: Tensor) -> None:
+        """Excuse each element that eager code, when it rounds otherwise, gives too or moves about as far."""
+        explained = _distance(rounded, self.got) == 0
+        if rounded.is_floating_point():
+            explained |= self._error <= 2 * _distance(rounded, self.wanted).nan_to_num(0, 0, 0)
+        self._error = self._error.masked_fill(explained, 0)
+
+    def __str__(self) -> str:
+        worst = self._error.masked_fill(~self.beyond_tolerance(), 0).argmax()
+        got, wanted = (x.flatten()[worst].item() for x in (self.got, self.wanted))
+        return f"where it gives {got:.7g} for {wanted:.7g}"
+
+
+def _distance(first: Tensor, second: Tensor) -> Tensor:
+    """Elementwise. It is 1 between unequal integers, and infinite between NaN and a number."""
+    if not first.is_floating_point():
+        return (first != second).double()
+    equal = (first == second) | (first.isnan() & second.isnan())
+    return (first.double() - second.double()).abs().nan_to_num(torch.inf, torch.inf).masked_fill(equal, 0)
+
+
+def _rounding_otherwise(function: Function, seed: int, size: float) -> Function:
+    def call(*inputs: Tensor) -> Sequence[Tensor]:
+        with OtherRounding(seed, size):
+            return function(*inputs)
+
+    return call
 
 
 @torch.no_grad()
-def verified(kernels: Function, traced: Trace, inputs: Sequence[Tensor]) -> Function:
-    """Return `kernels` if one call does what the trace does. Every tensor is left as it was."""
-    changed = [*traced.changed(), *(inputs[i] for i in traced.changed_inputs())]
-    before = [x.clone() for x in changed]
-
-    def outcome(function: Function, *arguments: Tensor) -> list[Tensor]:
-        try:
-            with torch_draws_undone(traced.device):
-                return [x.clone() for x in (*function(*arguments), *changed)]
-        finally:
-            for tensor, earlier in zip(changed, before, strict=True):
-                tensor.copy_(earlier)
-
-    got = outcome(kernels, *inputs)
-    tags = {tag for node in traced.graph.graph.nodes for tag in getattr(node.target, "tags", ())}
-    if traced.device.type == "cuda" and torch.Tag.nondeterministic_seeded in tags:
-        return kernels  # Inductor draws other numbers than torch does.
-    wanted = outcome(traced.graph, *traced.captured, *inputs)
-    starts = [*map(torch.zeros_like, wanted[: len(wanted) - len(before)]), *before]
-    errors, changes = ([_distance(x, right) for x, right in zip(own, wanted, strict=True)] for own in (got, starts))
-    floor = 1e-5 + FLOOR * max(
-        (change for change, x in zip(changes, wanted, strict=True) if x.is_floating_point()), default=0
-    )
-    excess = [
-        error - TOLERANCE * change - (floor if x.is_floating_point() else min(2, x.numel() // 4))
-        for error, change, x in zip(errors, changes, wanted, strict=True)
-    ]
-    if max(excess, default=0) > 0:
-        # A gradient that is 0 but for rounding gives any step. Then the trace itself differs when its last bits do.
-        for tensor in filter(torch.is_floating_point, changed):
-            tensor.copy_(tensor.nextafter(2 * tensor))
-        noise = map(_distance, outcome(traced.graph, *traced.captured, *inputs), wanted)
-        if any(over > 2 * own for over, own in zip(excess, noise, strict=True)):
-            raise NotCompiled(f"the compiled code differs from eager code under torch {torch.__version__}")
-    return kernels
-
-
-def _distance(first: Tensor, second: Tensor) -> float:
-    """The Euclidean one for floats, and else the number of entries that differ."""
-    if not first.is_floating_point():
-        return float((first != second).sum())
-    return float((first.float().nan_to_num(1e9, 1e9, -1e9) - second.float().nan_to_num(1e9, 1e9, -1e9)).norm())
+def _put_back(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
@@ -10,7 +10,7 @@ from marl.devices import cards
 from marl.envs.adapters.farama import HostTask
 from marl.envs.channel_transform import SourceWithChannel
 from marl.envs.tasks import Task, open_env, source_of
-from marl.errors import UserError
+from marl.errors import UserError, first_device_error
 from marl.nets.encoders import is_image
 from marl.settings import shown
 
@@ -56,9 +56,11 @@ def require_gpu(request: object, index: int) -> None:
         raise UserError(f"device={request} was asked for, but {cause}\nWithout it, use device=cpu or device=auto.")
 
 
-def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def made_current(device: torch.device) -> Iterator[None]:
     """Make a GPU CUDA's current device, which CUDA graphs, NCCL and a user's `"cuda"` all refer to."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with first_device_error(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        yield
 
 
 def _first_gpu() -> tuple[torch.device, str]:

@@ -79,11 +79,24 @@ INLINE float tanh_of(float x) {
     return __builtin_copysignf(y > 1 ? 1 : y, x);
 }
 
-// The next three set `bad` where torch raises an error, and then go on with a harmless value.
+// A real number rounded towards zero. Out of range C++ leaves that undefined, and torch gives what x86 does.
+template <class Integer, class Real> INLINE Integer truncated(Real x) {
+    constexpr Integer lowest = (Integer)(1ul << (8 * sizeof(Integer) - 1));
+    return (x >= (Real)lowest) & (x < -(Real)lowest) ? (Integer)x : lowest;
+}
+
+// The next four set `bad` where torch raises an error, and then go on with a harmless value.
 INLINE long checked(long index, long size, int& bad) {
+    // GCC 12 vectorises a lookup by a condition with -1 for true. This hides where the index came from.
+    asm("" : "+r"(index));
     int outside = (unsigned long)index >= (unsigned long)size;
     bad |= outside;
     return outside ? 0 : index;
+}
+
+INLINE bool required(bool condition, int& bad) {
+    bad |= !condition;
+    return condition;
 }
 
 INLINE long floor_divide(long a, long b, int& bad) {

@@ -1,6 +1,7 @@
 """A stacked MLP and a GRU cell, each as one differentiable kernel, in place of the torch operations that define it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +19,15 @@ WIDEST, LARGEST, DEEPEST = 384, 2**18, 65
 
 Plain = Callable[..., Tensor]
 """The same function in torch operations. It takes the tensors that the kernel does."""
+
+
+@contextlib.contextmanager
+def switched(on: bool) -> Iterator[None]:
+    token = ENABLED.set(on)
+    try:
+        yield
+    finally:
+        ENABLED.reset(token)
 
 
 def mlp(plain: Plain, activation: str, x: Tensor, *parameters: Tensor) -> Tensor:

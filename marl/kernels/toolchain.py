@@ -1,22 +1,19 @@
 """Build C++ into a shared library for this machine's processor, and keep it in marl's cache."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from marl.cache import cache_folder
+from marl.cache import built_once
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
@@ -61,18 +58,19 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     """Build the source, which may include this folder's headers, unless the cache has it."""
     command = [*shlex.split(compiler()), *FLAGS, *flags]
     headers = [path.read_text() for path in sorted(FOLDER.glob("*.h"))]
-    # Machines with other processors may share a home folder.
-    machine = sorted(torch.cpu.get_capabilities().items()), platform.libc_ver()
-    key = hashlib.sha256(repr((source, headers, command, machine)).encode()).hexdigest()[:32]
-    path = cache_folder() / "compiled" / f"{key}.so"
-    with contextlib.suppress(OSError):  # It is absent, or a crash has cut it short.
-        return ctypes.CDLL(str(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as draft:
-        command += ["-I", str(FOLDER), "-x", "c++", "-", "-o", f"{draft}/{path.name}"]
-        done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+    # Machines with other processors and compilers may share a home folder.
+    machine = sorted(torch.cpu.get_capabilities().items()), platform.libc_ver(), _version(compiler())
+
+    def build(out: Path) -> None:
+        arguments = ["-I", str(FOLDER), "-x", "c++", "-", "-o", str(out)]
+        done = subprocess.run([*command, *arguments], input=source, capture_output=True, text=True, errors="replace")
         if done.returncode:
             errors = (line for line in done.stderr.splitlines() if "error" in line)
             raise BuildError(next(errors, f"{compiler()} ended with status {done.returncode}"))
-        Path(draft, path.name).replace(path)
-    return ctypes.CDLL(str(path))
+
+    return ctypes.CDLL(str(built_once(repr((source, headers, command, machine)), ".so", build)))
+
+
+@functools.cache
+def _version(command: str) -> str:
+    return subprocess.run([*shlex.split(command), "--version"], capture_output=True, text=True).stdout

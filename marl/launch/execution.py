@@ -31,7 +31,8 @@ ROLLOUT_STEP = 0.2
 def choose_execution(config: RunConfig, device: torch.device) -> Execution:
     compiled, reason = choose_compile(config, device)
     precision, why = choose_precision(config, device)
-    return Execution(compiled, reason, precision, why, _cuda_graphs(config, device), _kernels(device, precision))
+    kernels = config.compile is not False and _kernels(device, precision)
+    return Execution(compiled, reason, precision, why, _cuda_graphs(config, device), kernels)
 
 
 def kept_execution(config: RunConfig, device: torch.device, summary: Mapping[str, Any]) -> Execution:

@@ -50,6 +50,15 @@ def _wide_bounds(space: Space, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(bound.to(torch.promote_types(space.dtype, torch.float32)) for bound in space.finite_bounds(device))
 
 
+def inverse_cdf(weights: Tensor, noise: Tensor) -> Tensor:
+    """Draw an index in proportion to `weights[..., value]` from uniform `noise[...]`, never one of weight 0.
+
+    A GPU adds a running sum in another order for each entry, so by rounding it can rise where the weight is 0.
+    """
+    cumulative = weights.cumsum(-1) * (weights > 0)
+    return (cumulative >= noise.unsqueeze(-1) * cumulative.amax(-1, keepdim=True)).to(torch.uint8).argmax(-1)
+
+
 class Squash:
     """Maps a number into the bounds, scaled to [-1, 1]: tanh between two, ELU towards one, the identity with none."""
 
@@ -119,8 +128,7 @@ class CategoricalDistribution:
         if exploration is not None:
             legal = self.legal().float()
             probs = torch.lerp(probs, legal / legal.sum(-1, keepdim=True).clamp_min(1), exploration)
-        cumulative = probs.cumsum(-1)
-        return self.space.from_index((cumulative < noise.unsqueeze(-1) * cumulative[..., -1:]).sum(-1))
+        return self.space.from_index(inverse_cdf(probs, noise))
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self._total(self.given(value).log_probs.gather(-1, self.space.to_index(value).unsqueeze(-1)))

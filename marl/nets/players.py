@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from marl.errors import UserError
 from marl.nets.actor import BaseActor
-from marl.nets.distributions import CategoricalDistribution, CompositeDistribution, DeterministicDistribution, Head
+from marl.nets.distributions import (
+    CategoricalDistribution,
+    CompositeDistribution,
+    DeterministicDistribution,
+    Head,
+    inverse_cdf,
+)
 from marl.nets.encoders import BaseEncoder, Batch
 from marl.nets.models import MLP
 from marl.nets.modules import name_of
@@ -104,8 +110,7 @@ def _draw(action: Action, data: Any, noise: Tensor) -> Tensor:
     if action.among:
 
         def pick(t: int, so_far: Tensor, legal: Tensor) -> Tensor:
-            counts = legal.cumsum(-1)
-            return (counts < noise[..., t, None, None] * counts[..., -1:]).sum(-1) - 1
+            return inverse_cdf(legal, noise[..., t, None]) - 1
 
         return unroll(action, data, pick)
     if space.discrete:

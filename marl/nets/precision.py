@@ -18,13 +18,12 @@ BF16: ContextVar[bool] = ContextVar("bf16", default=False)
 @contextlib.contextmanager
 def products_in(precision: Precision, kernels: bool = False) -> Iterator[None]:
     """Within the block, built-in layers compute in this precision, and with `kernels` in marl's own fp32 kernels."""
-    tokens = BF16.set(precision == "bf16"), fused.ENABLED.set(kernels)
+    token = BF16.set(precision == "bf16")
     try:
-        with _exact_cudnn():
+        with fused.switched(kernels), _exact_cudnn():
             yield
     finally:
-        for token in tokens:
-            token.var.reset(token)
+        BF16.reset(token)
 
 
 @contextlib.contextmanager

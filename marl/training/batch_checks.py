@@ -144,7 +144,7 @@ class Inspector:
 
     def __init__(self, guard: Guard, scores: EpisodeScores, ranks: Ranks, compiler: "Compiler | None") -> None:
         self.guard, self.scores, self.ranks, self.compiler = guard, scores, ranks, compiler
-        self._compiled: dict[bool, Callable[[], dict[str, Tensor]] | None] = {}
+        self._compiled: dict[bool, Callable[[], dict[str, Tensor]]] = {}
 
     def __call__(self, batch: TensorDictBase, played: bool) -> dict[str, Tensor]:
         """Each seed's metrics, and under `FAULT` whether `refuse` has to look. Placeholders are not `played`."""
@@ -169,11 +169,16 @@ class Inspector:
         found[FAULT] = torch.stack(faults).any().expand(len(batch))
         return {name: x.float() for name, x in found.items()}
 
-    def _compile(
-        self, compiler: "Compiler", look: Callable[[], dict[str, Tensor]]
-    ) -> Callable[[], dict[str, Tensor]] | None:
-        running = self.scores.running.clone()
-        names = list(look())
-        self.scores.running.copy_(running)
-        built = compiler.compile("check of a batch", lambda: list(look().values()))
-        return built and (lambda: dict(zip(names, built(), strict=True)))
+    def _compile(self, compiler: "Compiler", look: Callable[[], dict[str, Tensor]]) -> Callable[[], dict[str, Tensor]]:
+        names = list[str]()
+
+        def flat() -> list[Tensor]:
+            names[:] = found = look()
+            return list(found.values())
+
+        def call() -> dict[str, Tensor]:
+            results = built()
+            return dict(zip(names, results, strict=True))
+
+        built = compiler.compile("check of a batch", flat)
+        return call

@@ -30,8 +30,6 @@ from marl.settings import shown
 if TYPE_CHECKING:
     from marl.training.loop import Trainer
 
-AUDITS = {2 * 8**n for n in range(10)}
-"""After how many updates compiled code is compared with its source."""
 _RESERVED = ("frames", "train/", "update/", "validation/", "test/", "guard/")
 
 
@@ -184,20 +182,6 @@ class Training:
         return actors[group]
 
 
-class _Audit(Callback):
-    """Users' code may keep values in Python, which compiled code no longer follows. A look takes seconds."""
-
-    def __init__(self) -> None:
-        self._last = 0
-
-    def on_update(self, training: Training, metrics: Mapping[str, float]) -> None:
-        trainer = training._trainer
-        due = trainer.updates in AUDITS or trainer.frames >= trainer.config.frames
-        if trainer.compiler and due and self._last != trainer.frames:
-            self._last = trainer.frames
-            trainer.compiler.audit()
-
-
 def callbacks_of(config: RunConfig) -> list[Callback]:
     """Those that config keys stand for, then the user's."""
     # Here, because these are written on the package's public names.
@@ -210,7 +194,7 @@ def callbacks_of(config: RunConfig) -> list[Callback]:
         found += [
             PopulationResets(own.reset, own.reset_every, own.imitation_steps, own.imitation_examples, own.imitation_lr)
         ]
-    return [*found, LanguageLogging(), *[_Audit()] * config.has_own_code(), *config.callbacks.values()]
+    return [*found, LanguageLogging(), *config.callbacks.values()]
 
 
 class Callbacks:

@@ -19,7 +19,7 @@ from marl.config.policies import policy_of, warm_start
 from marl.config.schema import RunConfig
 from marl.envs.adapters.workers import WorkerFailed
 from marl.envs.tasks import Task, open_env, source_of
-from marl.errors import UserError, unknown
+from marl.errors import Miscompiled, UserError, first_device_error, unknown
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.lineup import with_partners
 from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
@@ -36,7 +36,7 @@ from marl.training.rollout import make_rollout
 from marl.training.selection import best_key, merit
 from marl.training.updating import make_updaters
 
-PARTS = ("start_up", "compile", "env", "policy", "update", "evaluation", "saving")
+PARTS = ("start_up", "compile", "env", "policy", "update", "evaluation", "checking", "saving")
 PLAYED = 16
 """If nothing needs the actions, one rollout in this many has them."""
 
@@ -110,12 +110,8 @@ class Trainer:
             self.contract = config.contract_for((self.validate.env if self.live.values else self.env).contract)
             self.best = best_key(config, self.validate.env, self.policy.learners)
             self.callbacks.call("check")
-        if compiler and self._own_code:
-            learners = [
-                own for updater in self.updaters for own in (updater.learner, *(x.term for _, x in updater.auxiliary))
-            ]
-            compiler.watched = [getattr(self.env, "game", None), *learners]
 
+    @first_device_error()
     def run(self, records: Records | None) -> None:
         """Train until every seed has reached the config's frames or was stopped. Only the leader has `records`."""
         config, callbacks = self.config, self.callbacks
@@ -173,6 +169,18 @@ class Trainer:
             self.callbacks.call("on_update", lambda i: dict(rows[i]))
         return [row | self.callbacks.logged(i) for i, row in enumerate(rows)]
 
+    def check(self) -> None:
+        """Compare all compiled code with eager code on the latest data. Raises `Miscompiled` if they differ."""
+        failure = None
+        if self.compiler:
+            try:
+                with products_in(self.execution.precision, self.execution.kernels):
+                    self.compiler.check()
+            except Miscompiled as error:
+                failure = error
+        if failure := self.ranks.share(next(filter(None, self.ranks.gather(failure)), None)):
+            raise failure
+
     def extra_batch(self) -> TensorDict:
         """A rollout that is not learned from. All seeds get the same one until the next update."""
         if self._extra is None or self._extra[0] != self.frames:
@@ -207,11 +215,16 @@ class Trainer:
         state |= {"rollout": self.rollout.state_dict(), "running_returns": self.scores.running[..., 0]}
         state |= {"running_side_returns": self.scores.running[..., 1:], "validation_due": self._validation_due}
         state |= {"statistics": fitted} if (fitted := self.env.statistics()) else {}
+        if self.compiler and self.compiler.eager:
+            state["eager_parts"] = dict(self.compiler.eager)
         return state | ({"callbacks": self.callbacks.state_dict()} if self.callbacks.saves else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.frames, self._validation_due = state["frames"], state.get("validation_due", False)
         self.policy.module.load_state_dict(state["policy"])
+        if self.compiler and not self.compiler.required:
+            for part, cause in state.get("eager_parts", {}).items():
+                self.compiler.leave_eager(part, cause)
         for updater in self.updaters:
             updater.load_state_dict(state)
         if self.rollout.load_state_dict(state["rollout"]):
@@ -252,6 +265,7 @@ class Trainer:
             updater.optimiser.freeze(i)
 
     def _save(self, seeds: Sequence[int], records: Records | None) -> None:
+        self.check()
         with self.stopwatch("saving"):
             state = self.state_dict()
             _, *others = self.ranks.gather(None if self.ranks.leads else split_state(state, 0, 1))

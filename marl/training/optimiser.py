@@ -35,6 +35,8 @@ class _Adam:
         self.clip_apart = clipping_apart(network, self.parameters, self.stack) if self.algo.independent else None
         stacked = (part for part in network.modules() if isinstance(part, Stacked))
         self.factors = {weight: factor for part in stacked for weight, factor in part.lr_factors().items()}
+        self.gradient = self.scale.new_zeros(self.stack, sum(self.sizes))
+        self.names = [name for name, p in network.named_parameters() if p.requires_grad]
         self.start(network)
 
     def start(self, network: nn.Module) -> None:
@@ -146,6 +148,7 @@ class Optimiser:
             unless it has a limit of its own or the algorithm's learners are independent.
 
     Attributes:
+        gradients: of each network, `[stack, weight]`, before clipping.
         traceable: whether a step can be compiled.
     """
 
@@ -166,6 +169,7 @@ class Optimiser:
                 alike = own is not algos and all(_same(a.max_grad_norm, b.max_grad_norm) for a, b in limits)
                 self._clipped.setdefault("actor" if alike else name, []).append(name)
         self.parameters = {name: part.parameters for name, part in self._parts.items()}
+        self.gradients = [part.gradient for part in self._parts.values()]
         self.traceable = not any(isinstance(part, _FromTorch) for part in self._parts.values())
         self.steps = torch.zeros((), dtype=torch.int64, device=device)
         self._running = torch.ones(len(algos), 1, device=device)
@@ -178,25 +182,30 @@ class Optimiser:
         """Set the rates of a seed whose run has ended to 0, so that it cannot diverge while the others go on."""
         self._running[seed] = 0
 
-    def gradients(self, loss: Tensor) -> dict[str, Tensor]:
-        """Of each seed's `loss[stack]`, for each network."""
-        weights = [p for own in self.parameters.values() for p in own]
+    def differentiate(self, loss: Tensor) -> None:
+        """Set `gradients` to those of each seed's `loss[stack]`."""
+        weights = [weight for part in self._parts.values() for weight in part.parameters]
         found = iter(torch.autograd.grad(loss.sum(), weights, materialize_grads=True))
+        for part in self._parts.values():
+            part.gradient.copy_(torch.cat([next(found).reshape(len(loss), -1) for _ in part.parameters], 1))
+
+    def gradients_by_weight(self) -> dict[str, Tensor]:
         return {
-            name: torch.cat([next(found).reshape(len(loss), -1) for _ in own], 1)
-            for name, own in self.parameters.items()
+            f"the gradient of {network}.{name}": gradient
+            for network, part in self._parts.items()
+            for name, gradient in zip(part.names, part.gradient.split(part.sizes, 1), strict=True)
         }
 
     @torch.no_grad()
-    def step(self, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the norm of each network's gradients before clipping."""
+    def step(self) -> dict[str, Tensor]:
+        """Apply `gradients`. Returns the norm of each network's before clipping."""
         self.steps += 1
         shares, norms = [1 - beta**self.steps for beta in BETAS], {}
         for label, names in self._clipped.items():
-            each = [gradients[name].norm(dim=1) for name in names]
+            each = [self._parts[name].gradient.norm(dim=1) for name in names]
             norms[f"grad_norm_{label}"] = norm = each[0] if len(each) == 1 else torch.stack(each).norm(dim=0)
             for name, own in zip(names, each, strict=True):
-                part, gradient = self._parts[name], gradients[name]
+                part, gradient = self._parts[name], self._parts[name].gradient
                 if part.clip_apart:
                     gradient = part.clip_apart(gradient, part.limit)
                 else:

@@ -1,29 +1,32 @@
 """Collecting batches `[stack, env, time]` in the format that `specs.contract` describes."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torchrl.envs import EnvBase
 
 from marl.envs.game_env import GameEnv
 from marl.errors import UserError
+from marl.kernels import fused
 from marl.nets.policy import NOBODY, Policy
 from marl.randomness import Random, global_state
 from marl.specs.spaces import Data, Key, dotted
 from marl.training.collector import CollectorRollout
 
 if TYPE_CHECKING:
-    from marl.compile.compiler import Compiler
-    from marl.compile.tracing import Function
+    from marl.compile.compiler import Compiler, Part
 
 ROUNDS_AT_ONCE = 25
 """The most rounds in one CUDA graph. More take longer to record, and fewer need more launches."""
+LONGEST_CHECK = 1_000
+"""The most steps of an episode over which compiled code is compared with eager code."""
 
 
 class Rollout(Protocol):
@@ -61,6 +64,17 @@ def make_rollout(
 def _stored(key: Key) -> str:
     """The name in a checkpoint of what the policy carries from step to step."""
     return dotted(key).removesuffix(".memory_after")
+
+
+@contextlib.contextmanager
+def _no_global_draws(device: torch.device) -> Iterator[None]:
+    generators = global_state(device)
+    yield
+    if generators != global_state(device):
+        raise UserError(
+            "The game drew from a global generator, so its runs could be neither repeated nor resumed. "
+            "Draw from `rng` instead: rng.uniform(3), rng.normal(2), rng.integers(5)."
+        )
 
 
 class _Storage:
@@ -114,27 +128,31 @@ class GameRollout:
         self._memory = {key: state["memory"][_stored(key)].to(self.env.device) for key in self._memory}
         return True
 
-    def _play(self, noise: list[Tensor], rounds: int | None = None) -> None:
-        generators, seen = global_state(self.env.device), self.env.observe()
-        for t in range(0, self.steps, self._round_length)[:rounds]:
-            seen = self._round(seen, t, noise)
-        if generators != global_state(self.env.device):
-            raise UserError(
-                "The game drew from a global generator, so its runs could be neither repeated nor resumed. "
-                "Draw from `rng` instead: rng.uniform(3), rng.normal(2), rng.integers(5)."
-            )
+    def _play(self, noise: list[Tensor]) -> None:
+        env = self.env
+        with _no_global_draws(env.device):
+            seen = env.observe()
+            for t in range(0, self.steps, self._round_length):
+                seen, self._memory, done = self._round(env, seen, self._memory, t, noise, self._timed_act)
+                # A CPU can look whether any episode ended. A GPU would have to wait for that.
+                if env.device.type != "cpu" or done.any():
+                    env.restart(done)
+                    seen = env.observe()
 
-    def _round(self, seen: Data, first: int | Tensor, noise: list[Tensor]) -> Data:
-        """One step for each turn, from step `first` of the batch. Returns what is seen after it."""
-        env, policy, eager = self.env, self.policy, isinstance(first, int)
+    def _round(
+        self, env: GameEnv, seen: Data, memory: Data, first: int | Tensor, noise: list[Tensor], act: Callable[..., Data]
+    ) -> tuple[Data, Data, Tensor]:
+        """Play one step for each turn, from step `first` of the batch.
+
+        Returns what is seen after it, the policy's memory, and where an episode has ended.
+        """
         for i in range(self._round_length):
-            t, start = first + i, time.perf_counter()
+            t = first + i
             inputs = {key: x.unflatten(0, self._lead) for key, x in seen.items() if key[0] != "state"}
-            own = [x[:, t] if isinstance(t, int) else x.index_select(1, t)[:, 0] for x in noise]
-            turn = policy.turns[i] if policy.turns else None
-            acted = policy.act(inputs | self._memory, own, turn if noise else NOBODY)
-            self.policy_seconds += eager * (time.perf_counter() - start)
-            self._memory = {key: acted[key] for key in self._memory}
+            step_noise = [x[:, t] if isinstance(t, int) else x.index_select(1, t)[:, 0] for x in noise]
+            turn = self.policy.turns[i] if self.policy.turns else None
+            acted = act(inputs | memory, step_noise, turn if noise else NOBODY)
+            memory = {key: acted[key] for key in memory}
             row = seen | {key: x.flatten(0, 1) for key, x in acted.items()}
             row.pop(("success",), None)
             # Stored first: an observation may be a view of a state that `step` changes in place.
@@ -142,18 +160,19 @@ class GameRollout:
             outcome = env.step_game(env.guard.admit(row))
             seen = env.observe()
             self._after.write(t, {("next", *key): x for key, x in (seen | outcome).items()})
-        done = outcome["done",][:, 0]
-        # A CPU can look whether any episode ended. A GPU would have to wait for that, and a graph cannot branch.
-        if eager and env.device.type == "cpu" and not done.any():
-            return seen
-        env.restart(done)
-        return env.observe()
+        return seen, memory, outcome["done",][:, 0]
+
+    def _timed_act(self, *arguments: Any) -> Data:
+        start = time.perf_counter()
+        acted = self.policy.act(*arguments)
+        self.policy_seconds += time.perf_counter() - start
+        return acted
 
 
 class CompiledRollout(GameRollout):
     """Policy, game and storage as one program for a round, which takes no arguments and updates tensors in place.
 
-    That cannot be timed in parts, so the policy gets the share of its time that it has in a few eager rounds.
+    That cannot be timed in parts, so the policy gets the share of its time that it has in an eager round.
     """
 
     def __init__(
@@ -161,23 +180,25 @@ class CompiledRollout(GameRollout):
     ) -> None:
         super().__init__(env, policy, steps, rng)
         self._compiler = compiler
-        self._noise = policy.draw_noise(steps, self._lead[1]) if acting else []
+        self._batch_noise = policy.draw_noise(steps, self._lead[1]) if acting else []
         self._carried = self.state_dict()
         self._clock = torch.zeros(1, dtype=torch.int64, device=env.device)
         self._policy_share = 0.0
         self._rounds = steps // self._round_length
         self._at_once = max(n for n in range(1, ROUNDS_AT_ONCE + 1) if self._rounds % n == 0)
 
-    def _play(self, noise: list[Tensor], rounds: int | None = None) -> None:
-        if len(noise) != len(self._noise) or self._program is None:
-            return super()._play(noise, rounds)
-        start = time.perf_counter()
-        for kept, new in zip(self._noise, noise, strict=True):
+    def _play(self, noise: list[Tensor]) -> None:
+        if len(noise) != len(self._batch_noise):
+            return super()._play(noise)
+        for kept, new in zip(self._batch_noise, noise, strict=True):
             kept.copy_(new)
         carried = self._carried["env"]
         if self.env.held()["t"] is not carried["t"]:  # It was stepped or restored since.
-            self._keep_state()
-        self._clock.zero_()
+            self._keep(self.env, self._memory)
+        if not self._program.is_compiled():
+            with fused.switched(False):
+                return super()._play(noise)
+        start = time.perf_counter()
         for _ in range(self._rounds // self._at_once):
             self._program()
         self.env.hold(carried | {"state": dict(carried["state"])})
@@ -185,34 +206,54 @@ class CompiledRollout(GameRollout):
         self.policy_seconds += self._policy_share * (time.perf_counter() - start)
 
     @functools.cached_property
-    def _program(self) -> "Function | None":
-        return self._compiler.compile("rollout", self._carry_round, (), self._rehearse, self._at_once)
+    def _program(self) -> "Part":
+        from marl.compile.verifying import Trial
 
-    def _rehearse(self) -> None:
-        state, counted = self.state_dict(), self.policy_seconds
-        for rounds in (1, 8):
-            start = time.perf_counter()
-            super()._play(self._noise, rounds)
-            self._policy_share = (self.policy_seconds - counted) / (time.perf_counter() - start)
-            self.load_state_dict(state)
-            self.policy_seconds = counted
-        # Or the first compiled round would change nothing there, and could not be compared with an eager one.
-        torch._foreach_zero_([*self._before.tensors.values(), *self._after.tensors.values()])
+        trial = Trial(self._whole_episodes, by_env=True)
+        part = self._compiler.compile("rollout", self._carry_round, (), trial, self._at_once)
+        if part.is_compiled():
+            with part.undone(), _no_global_draws(self.env.device):
+                counted, start = self.policy_seconds, time.perf_counter()
+                self._carry_round(self._timed_act)
+                self._policy_share = (self.policy_seconds - counted) / (time.perf_counter() - start)
+                self.policy_seconds = counted
+        return part
 
-    def _carry_round(self) -> list[Tensor]:
-        held = self.env.held(), self._memory
-        try:
-            # Copies, which a trace sees being made. Of a tensor that it is merely shown, it could read the values.
-            self.load_state_dict(self._carried)
-            self._round(self.env.observe(), self._clock, self._noise)
-            self._keep_state()
-        finally:
-            # Tracing would leave fake tensors there.
-            self.env.hold(held[0])
-            self._memory = held[1]
-        return [self._clock.add_(self._round_length).clone()]
+    def _env_apart(self) -> GameEnv:
+        """Return an env in the carried state, which can be stepped without a change to any object of the run's."""
+        env = GameEnv.__new__(type(self.env))
+        vars(env).update(vars(self.env))
+        # Copies, which a trace sees being made. Of a tensor that it is merely shown, it could read the values.
+        env.hold(tree_map(torch.clone, self._carried["env"]))
+        return env
 
-    def _keep_state(self) -> None:
-        now = {"env": self.env.held(), "memory": self._memory}
-        for kept, current in zip(tree_leaves(self._carried), tree_leaves(now), strict=True):
+    def _carry_round(self, act: Callable[..., Data] | None = None) -> list[Tensor]:
+        env = self._env_apart()
+        memory = {key: self._carried["memory"][_stored(key)].clone() for key in self.policy.memories}
+        _, memory, done = self._round(
+            env, env.observe(), memory, self._clock, self._batch_noise, act or self.policy.act
+        )
+        env.restart(done)
+        self._keep(env, memory)
+        self._clock.add_(self._round_length).remainder_(self.steps)
+        return []
+
+    def _keep(self, env: GameEnv, memory: Data) -> None:
+        for kept, current in zip(tree_leaves(self._carried["env"]), tree_leaves(env.held()), strict=True):
             kept.copy_(current)
+        for key, current in memory.items():
+            self._carried["memory"][_stored(key)].copy_(current)
+
+    def _whole_episodes(self) -> Iterator[dict[str, Tensor]]:
+        """Yield what each round writes, `[env, ...]`, until every env has been through a whole episode."""
+        env, stored = self._carried["env"], self._before.tensors | self._after.tensors
+        carried = {f"state['{name}']": x for name, x in env["state"].items()}
+        carried |= {f"the env's {name}": x for name, x in env.items() if name != "state"}
+        carried |= {f"the memory of {name}": x.flatten(0, 1) for name, x in self._carried["memory"].items()}
+        last_episode = env["episode"] + (env["t"] > 0)
+        limit = self.env.game.max_steps
+        for step in range(0, LONGEST_CHECK if limit is None else min(int(limit), LONGEST_CHECK), self._round_length):
+            columns = slice(step % self.steps, step % self.steps + self._round_length)
+            yield {dotted(key): x[:, columns] for key, x in stored.items()} | carried
+            if (env["episode"] > last_episode).all():
+                return

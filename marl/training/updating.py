@@ -28,8 +28,6 @@ from marl.training.optimiser import Optimiser
 if TYPE_CHECKING:
     from marl.compile.compiler import BatchFunction, Compiler
 
-_GRADIENT = "gradient of "
-
 
 def make_updaters(
     members: Sequence[RunConfig],
@@ -112,7 +110,7 @@ class Updater:
         self._local: BatchFunction = self.whole_step if self._whole else self._differentiate
         if compiler:
             part = "gradient step" + f" of {name}" * bool(name)
-            self._local = compiler.on_batches(part, self._local, rehearse=self._terms)
+            self._local = compiler.on_batches(part, self._local, optimiser.gradients_by_weight)
             learner.compile(compiler)
             if not optimiser.traceable:
                 compiler.leave_eager("optimiser" + f" of {name}" * bool(name), "only the built-in Adam is compiled")
@@ -123,7 +121,7 @@ class Updater:
         for drawn in self.learner.minibatches(batch, rng.fork(self.name) if self.name else rng):
             terms = self._local(drawn)
             if not self._whole:
-                terms = self._apply(dict(zip(terms, self.ranks.mean(list(terms.values())), strict=True)))
+                terms = self._apply(self._averaged(terms))
             for name, value in terms.items():
                 history[name].append(value)
         return {prefix + name: torch.stack(values).mean(0) for name, values in history.items()}
@@ -157,11 +155,17 @@ class Updater:
     def _differentiate(self, drawn: TensorDictBase) -> dict[str, Tensor]:
         terms = self._terms(drawn)
         total = torch.stack([value for name, value in terms.items() if name.startswith("loss")]).sum(0)
-        gradients = {_GRADIENT + name: x for name, x in self.optimiser.gradients(total).items()}
-        return {name: value.detach() for name, value in terms.items()} | gradients
+        self.optimiser.differentiate(total)
+        return {name: value.detach() for name, value in terms.items()}
 
-    def _apply(self, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        terms = dict(found)
-        terms |= self.optimiser.step({name: terms.pop(_GRADIENT + name) for name in self.optimiser.parameters})
+    def _averaged(self, terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Average the terms and the gradients over the ranks, in one exchange."""
+        gradients = self.optimiser.gradients
+        means = self.ranks.mean([*terms.values(), *gradients])
+        torch._foreach_copy_(gradients, means[len(terms) :])
+        return dict(zip(terms, means, strict=False))
+
+    def _apply(self, terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        norms = self.optimiser.step()
         self.learner.after_step()
-        return terms
+        return dict(terms) | norms

@@ -86,6 +86,9 @@ Operand = Callable[[Any, torch.dtype], Expression]
 def cast(x: Expression, dtype: torch.dtype) -> Expression:
     if x.dtype == dtype:
         return x
+    if x.dtype.is_floating_point and not dtype.is_floating_point and dtype != torch.bool:
+        through = "long" if dtype in (torch.int64, torch.uint8) else "int"  # As torch converts.
+        return Operation(f"truncated<{through}>({{0}})", [x], dtype)
     return Operation("{0} != 0" if dtype == torch.bool else "{0}", [x], dtype, cost=0)
 
 

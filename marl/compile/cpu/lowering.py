@@ -14,7 +14,7 @@ from marl.compile.cpu import indexing, loops, planning
 from marl.compile.cpu.elementwise import COSTLY, TYPES, cast, formula
 from marl.compile.cpu.steps import Kernel, TorchCall
 from marl.compile.cpu.values import Buffer, Constant, Expression, Operation, Value, contiguous, in_buffer, parts
-from marl.compile.tracing import NotCompiled
+from marl.compile.errors import NotCompiled
 from marl.kernels import ops
 
 CHEAP = 1
@@ -67,6 +67,9 @@ class Lowering:
             return self._update(self._values[node.all_input_nodes[0]], value)
         if node.target in ops.OPERATIONS:
             return self._kernel(node)
+        if name == "_assert_async" and (condition := self._values[node.all_input_nodes[0]]).dtype in TYPES:
+            code = Operation("required({0}, bad)", [cast(condition.expression, torch.bool)], torch.bool)
+            return self._copy(Value(code, condition.shape))
         if name in ("arange", "eye"):
             return self._given(node.target(*node.args, **node.kwargs))  # type: ignore[operator]
         tensors = [x for own in (node, *node.all_input_nodes) for x in tree_leaves(own.meta["example"])]
@@ -88,6 +91,8 @@ class Lowering:
             if node in self._anew or not aliases.is_alias(node):
                 own = value.stored and self._is_new(node) and _same_strides(value, node.meta["example"])
                 self._values[node] = value if own else self._copy(value, in_buffer(node.meta["example"]))
+        elif value.may_fail and not planning.is_read_whole(node, self._formulas):
+            self._stored(value)  # Torch raises its error for an element that nothing reads, too.
         elif (shared and value.cost > CHEAP) or sum(1 for _ in parts(value.expression)) > LONGEST:
             self._stored(value)
 

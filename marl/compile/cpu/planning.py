@@ -1,7 +1,7 @@
 """Prepare a graph for lowering: remove updates in place that nothing could notice, and find shared results."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -72,6 +72,21 @@ def shared(graph: fx.Graph, fuses: Callable[[fx.Node], bool]) -> set[fx.Node]:
         elif fuses(node) and all(_size(user) == _size(node) for user in node.users):
             loops[node] = own
     return found
+
+
+def is_read_whole(node: fx.Node, elementwise: Collection[fx.Node]) -> bool:
+    """Whether some user is sure to compute every element of the node, if that user is itself computed whole."""
+
+    def reads_all(user: fx.Node) -> bool:
+        name = name_of(user)
+        if user in elementwise:
+            overwrites = name in ("copy", "fill", "zero") and user.args[0] is node
+            return not (overwrites or name.endswith("_like") or name.startswith("new_") or not _size(user))
+        if is_view(user):
+            return name != "expand" and _size(user) == _size(node)
+        return name in ("cat", "sum", "amax", "amin", "any", "all", "argmax", "argmin", "cumsum")
+
+    return any(map(reads_all, node.users))
 
 
 def _size(node: fx.Node) -> int | None:

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from marl.compile.cpu.lowering import Lowering
 from marl.compile.cpu.steps import Kernel, TorchCall
 from marl.compile.cpu.values import Buffer, Load, Value
-from marl.compile.tracing import NotCompiled, Trace
+from marl.compile.errors import Fault, NotCompiled
+from marl.compile.tracing import Trace
 from marl.kernels import toolchain
 
 LOOPS_IN_A_LIBRARY = 32
@@ -80,6 +81,8 @@ class Program:
             found = step.operation(*arguments, **named)
             for kept, x in zip(results, [found] if isinstance(found, Tensor) else tree_leaves(found), strict=False):
                 if kept is not None and x is not None:
+                    if kept.shape != x.shape:
+                        raise Fault(f"{step.operation} gives a result of another shape than it did in the trace")
                     kept.copy_(x)
 
         return call
@@ -97,9 +100,7 @@ def _storages(tensors: Iterable[Tensor]) -> set[int]:
 def _run(table: "array.array[int]", count: int) -> None:
     numbers = table.buffer_info()[0], count, torch.get_num_threads()
     if toolchain.kernels().run(*map(ctypes.c_long, numbers)):
-        raise IndexError(
-            "Compiled code found an index out of range, or divided an integer by zero. compile=false shows where."
-        )
+        raise Fault("it found an index out of range, an integer divided by zero or a false assertion")
 
 
 def _build(codes: Iterable[str]) -> dict[str, int]:

@@ -107,6 +107,11 @@ class Value:
         return sum(own.cost for own in parts(self.expression) if isinstance(own, Operation))
 
     @property
+    def may_fail(self) -> bool:
+        """Whether computing it can find an index out of range or a division by zero."""
+        return any(isinstance(part, Operation) and "bad)" in part.code for part in parts(self.expression))
+
+    @property
     def in_short_rows(self) -> bool:
         """Whether a loop over it is long, but cannot fill a vector, as it broadcasts or slices along a short axis."""
         sizes = [size for size in self.shape if size > 1]

@@ -1,0 +1,254 @@
+"""Find the Python values that a function reads, which compiled code holds as constants, and notice when they change.
+
+The function is run, and each of its Python frames is looked at. A value counts if the frame's code has its name, and it
+can be reached from the frame's arguments, its globals or what its calls return.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from marl.compile.errors import NotCompiled
+
+_ABSENT = object()
+_LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "pydantic", *sys.stdlib_module_names}
+"""Their own state does not decide a result."""
+_SCALARS = (bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
+_LEAVES = (*_SCALARS, type(None), torch.Tensor, types.BuiltinFunctionType, slice)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+Names = frozenset[str]
+
+
+@dataclass
+class _Place:
+    """An attribute, a global, a closure's variable, or the contents of a container."""
+
+    label: str
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    value: Any = None
+
+
+class PythonValues:
+    """The values that some code can read, each as it was when it was first seen."""
+
+    def __init__(self) -> None:
+        self._visited: dict[tuple[int, Names], tuple[Any, str]] = {}
+        self._places: dict[tuple[int, str], _Place] = {}
+        self._namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._modules: set[nn.Module] = set()
+        # What the places hold, in forms that can be compared with no Python code for each.
+        self._readers: list[Callable[[], Any]] = []
+        self._contents: list[Collection[Any]] = []
+        self._arrays: list[np.ndarray] = []
+        self._summary = self._summarise()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Add the values that the code in this block can read. Raises `NotCompiled` at one that cannot be put back."""
+        previous = sys.gettrace()
+        sys.settrace(self._on_event)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
+
+    def lasting(self, earlier: "PythonValues") -> "PythonValues":
+        """Return the current values in the objects that an `earlier` recording reached too, so in no temporary one."""
+        found = PythonValues()
+        for (number, names), (holder, label) in self._visited.items():
+            if (number, names) in earlier._visited:
+                found._visit(holder, names, label)
+        found._visited.clear()
+        found._summary = found._summarise()
+        return found
+
+    def changed(self) -> str | None:
+        """Of `lasting` values, return the name of one that has changed, if there is one."""
+        (objects, rest), (objects_before, rest_before) = self._summarise(), self._summary
+        if rest == rest_before and all(map(operator.is_, objects, objects_before)):
+            return None
+        return self.changed_among(self)
+
+    def changed_among(self, others: "PythonValues") -> str | None:
+        """Return the name of a value that has changed, and that `others` has too."""
+        places = (place for key, place in self._places.items() if key in others._places)
+        return next((place.label for place in places if not _same(place.read(), place.value)), None)
+
+    def restore(self) -> None:
+        """Put all values back, and remove the attributes that were added to their objects."""
+        for namespace, names in self._namespaces.values():
+            for name in namespace.keys() - names:
+                del namespace[name]
+        for place in self._places.values():
+            if not _same(place.read(), place.value):
+                place.write(place.value)
+
+    def _summarise(self) -> tuple[list[Any], list[Any]]:
+        objects = [*map(operator.call, self._readers), *itertools.chain.from_iterable(self._contents)]
+        return objects, [*map(len, self._contents), *map(np.ndarray.tobytes, self._arrays)]
+
+    def _on_event(self, frame: types.FrameType, event: str, result: Any) -> Any:
+        if event == "return" and frame.f_back and _decides_results(frame.f_back):
+            self._visit(result, _names_in(frame.f_back.f_code), frame.f_code.co_name)
+        if event != "call" or not _decides_results(frame):
+            return None
+        frame.f_trace_lines, names = False, _names_in(frame.f_code)
+        if not _is_library(frame.f_globals.get("__name__")):
+            self._visit(frame.f_globals, names, "")
+        for name, value in list(frame.f_locals.items()):
+            self._visit(value, names, name)
+        return self._on_event
+
+    def _visit(self, x: Any, names: Names, label: str) -> None:
+        """Add what `x` holds. With no label, it is a dict of globals."""
+        if isinstance(x, _LEAVES) or (id(x), names) in self._visited:
+            return
+        self._visited[id(x), names] = x, label
+        if isinstance(x, _GENERATORS):
+            raise NotCompiled(f"it draws from {label}, a generator of Python's. Draw from `rng`, or with torch")
+        if not label:
+            for name in sorted(names & x.keys()):
+                self._add_entry(x, name, name, names)
+        elif isinstance(x, dict | list | tuple | set | deque | np.ndarray):
+            self._add_contents(x, label)
+            for item in () if isinstance(x, np.ndarray) else list(x.values() if isinstance(x, dict) else x):
+                self._visit(item, names, label)
+        elif isinstance(x, types.ModuleType):
+            if not _is_library(x.__name__):
+                self._visit(vars(x), names, "")
+        elif isinstance(x, types.MethodType | functools.partial):
+            for part in (x.__func__,) if isinstance(x, types.MethodType) else (x.func, *x.args, x.keywords):
+                self._visit(part, names, label)
+        else:
+            self._visit_object(x, names)
+
+    def _visit_object(self, x: Any, names: Names) -> None:
+        if isinstance(x, types.FunctionType) and not _is_library(x.__module__):
+            for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # The cell is empty.
+                    self._add_attribute(cell, "cell_contents", name, _names_in(x.__code__))
+        if isinstance(x, nn.Module):
+            self._add_tensors(x)
+            is_container = isinstance(x, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+            for name in x._modules if is_container else sorted(names & x._modules.keys()):
+                self._visit(x._modules[name], names, name)
+        kind = x if isinstance(x, type) else type(x)
+        held = getattr(x, "__dict__", None) if x is not kind else None
+        frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        inherited, may_be_absent = _owners_of_attributes(kind), bool(names & {"getattr", "hasattr"})
+        if held is not None and not frozen:
+            self._namespaces.setdefault(id(held), (held, set(held)))
+            self._visit(held.get("_tensordict"), names, kind.__name__)
+        for name in sorted(names if may_be_absent else names & (inherited.keys() | (held or {}).keys())):
+            label, owner = f"{kind.__name__}.{name}", inherited.get(name)
+            default = vars(owner).get(name) if owner else None
+            if held and name in held:
+                if not frozen:
+                    self._add_entry(held, name, label, names)
+                elif name in x.__dataclass_fields__:  # Any other is a cached property.
+                    self._visit(held[name], names, label)
+            elif isinstance(default, types.MemberDescriptorType) and x is not kind and hasattr(x, name):
+                self._add_attribute(x, name, label, names)
+            elif hasattr(type(default), "__get__"):
+                self._visit(getattr(default, "fget", None) or getattr(default, "__func__", default), names, label)
+            else:
+                if owner:
+                    self._add_attribute(owner, name, label, names)
+                if held is not None and not frozen:
+                    self._add_entry(held, name, label, names)
+
+    def _add_tensors(self, network: nn.Module) -> None:
+        """Add those of all its layers now, before `torch.func.functional_call` can swap them."""
+        for module in () if network in self._modules else network.modules():
+            self._modules.add(module)
+            for held in (module._parameters, module._buffers, module._modules):
+                if held:
+                    self._add_contents(held, f"a tensor or layer of {type(module).__name__}")
+
+    def _add_entry(self, namespace: dict[str, Any], name: str, label: str, names: Names) -> None:
+        def write(value: Any) -> None:
+            if value is _ABSENT:
+                del namespace[name]
+            else:
+                namespace[name] = value
+
+        self._add((id(namespace), name), _Place(label, functools.partial(namespace.get, name, _ABSENT), write), names)
+
+    def _add_attribute(self, holder: Any, name: str, label: str, names: Names) -> None:
+        read, write = functools.partial(getattr, holder, name), functools.partial(setattr, holder, name)
+        self._add((id(holder), name), _Place(label, read, write), names)
+
+    def _add(self, key: tuple[int, str], place: _Place, names: Names) -> None:
+        value = place.value = place.read()
+        if isinstance(value, Iterator):
+            raise NotCompiled(f"it advances {place.label}, an iterator of Python's")
+        if key not in self._places and not isinstance(value, type | types.ModuleType):
+            self._places[key] = place
+            self._readers.append(place.read)
+        if value is not _ABSENT:
+            self._visit(value, names, place.label)
+
+    def _add_contents(self, container: Any, label: str) -> None:
+        if (id(container), "") in self._places or isinstance(container, tuple):
+            return
+
+        def write(contents: Any) -> None:
+            if isinstance(container, np.ndarray):
+                container[...] = contents
+            else:
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+        self._places[id(container), ""] = _Place(label, container.copy, write, container.copy())
+        if isinstance(container, np.ndarray):
+            self._arrays.append(container)
+        else:
+            self._contents += [container, container.values()] if isinstance(container, dict) else [container]
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, np.ndarray):
+        return first.tobytes() == second.tobytes()
+    if isinstance(first, dict):
+        return _same(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple | deque):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return isinstance(first, (*_SCALARS, set)) and bool(first == second)
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES or (module or "").startswith(f"{__package__}.")
+
+
+def _decides_results(frame: types.FrameType) -> bool:
+    """Whether it is no library's code, or else a layer's, which reads settings such as its dropout."""
+    return frame.f_code.co_name == "forward" or not _is_library(frame.f_globals.get("__name__"))
+
+
+@functools.cache
+def _names_in(code: types.CodeType) -> Names:
+    """Return the names of the attributes and globals that the code may use, and its own."""
+    texts = [x for x in code.co_consts if isinstance(x, str) and x.isidentifier()]
+    return frozenset((*code.co_names, *texts, code.co_name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _owners_of_attributes(kind: type) -> dict[str, type]:
+    bases = [base for base in reversed(kind.__mro__) if not _is_library(base.__module__)]
+    return {name: base for base in bases for name in vars(base) if name not in ("__dict__", "__class__")}

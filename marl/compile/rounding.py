@@ -1,0 +1,53 @@
+"""Run torch's operations with other rounding errors, to see which results rounding alone decides.
+
+Compiled code adds in another order, and has its own `exp` and `tanh`. A last bit can then flip a sampled action or a
+ReLU, and a gradient that should be 0 is nothing but rounding error. This is stochastic arithmetic (Vignes 1993).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_SUMS = {"sum", "mean", "cumsum", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution", "addcmul", "lerp"}
+_SUMS |= {"index_add", "scatter_add", "embedding_dense_backward"}
+"""Their error is in proportion to the sum of their terms' sizes, however small the result."""
+_FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "silu", "softplus", "pow", "rsqrt", "_softmax"}
+_FUNCTIONS |= {"linalg_vector_norm", "tanh_backward", "sigmoid_backward"}
+"""Their error is in proportion to the result."""
+_CENTRED = {"_log_softmax", "native_layer_norm"}
+"""They subtract numbers of about 1."""
+_CENTRED_GRADIENTS = {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"}
+"""They subtract numbers of about the size of their first argument."""
+
+
+class OtherRounding(TorchDispatchMode):
+    """Adds a random error to each result that compiled code may round otherwise.
+
+    Args:
+        size: the largest error, in units of the last place.
+    """
+
+    def __init__(self, seed: int, size: float) -> None:
+        super().__init__()
+        self._generator, self._size = torch.Generator().manual_seed(seed), size
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operation._schema.name.removeprefix("aten::").removesuffix("_"), kwargs or {}
+        reals = [x for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
+        scale: Tensor | float | None = None
+        if name in _SUMS and reals and "out" not in kwargs and not all(x.equal(x.round()) for x in reals):
+            scale = operation(*tree_map_only(Tensor, lambda x: x.abs() if x.is_floating_point() else x, args), **kwargs)
+        elif reals and name in _FUNCTIONS | _CENTRED | _CENTRED_GRADIENTS:
+            scale = reals[0].abs().mean() if name in _CENTRED_GRADIENTS else float(name in _CENTRED)
+        result = operation(*args, **kwargs)
+        for x in tree_leaves(result) if scale is not None else ():
+            if isinstance(x, Tensor) and x.is_floating_point():
+                noise = torch.rand(x.shape, generator=self._generator, device="cpu").to(x.device) * 2 - 1
+                # Products in fewer bits add in fp32, and round once.
+                error = (x.abs() + scale) * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * self._size
+                error = error + x.abs() * torch.finfo(x.dtype).eps * (x.itemsize < 4)
+                x.add_((noise * error).nan_to_num(0, 0, 0).to(x.dtype))
+        return result
