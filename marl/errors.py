@@ -48,7 +48,8 @@ def first_device_error() -> Iterator[None]:
         error: BaseException | None = last
         first: BaseException = last
         while error:
-            first, error = error if is_device_error(error) else first, error.__context__
+            first = error if is_device_error(error) else first
+            error = error.__cause__ if error.__suppress_context__ else error.__context__
         if first is last:
             raise
         raise first from first.__cause__

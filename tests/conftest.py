@@ -142,6 +142,4 @@ def cli(capsys):
 def interpreted(monkeypatch):
     """Compiled runs trace as ever, but replay their graphs in Python: what is left out takes seconds of C++."""
     monkeypatch.setattr("marl.launch.execution.missing_compiler", lambda: None)
-    monkeypatch.setattr(
-        "marl.compile.compiler.build", lambda traced, *_: lambda *inputs: traced.graph(*traced.captured, *inputs)
-    )
+    monkeypatch.setattr("marl.compile.compiler.build", lambda traced, *_: traced)

@@ -9,4 +9,3 @@ num_envs: 256
 frames: 10_000_000
 algo: {steps: 100, epochs: 4, minibatches: 4, lr: 1e-3}
 eval: {every: 1_000_000}
-checkpoint: {every: 1_000_000}

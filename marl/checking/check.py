@@ -1,6 +1,7 @@
 """`marl check`: tests the env and the user's networks, and then rolls out an untrained policy."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -15,6 +16,8 @@ from marl.config.targets import options_of, targets_in
 from marl.devices.choice import device_for, made_current
 from marl.envs.tasks import open_env, source_of
 from marl.errors import UserError
+from marl.launch.execution import choose_execution
+from marl.launch.lifetime import open_trainer
 from marl.nets.actor import Actor
 from marl.nets.modules import name_of
 from marl.nets.policy import Policy
@@ -66,6 +69,15 @@ def _check_on(device: torch.device, config: RunConfig) -> Iterator[Finding]:
 
         if sound:
             yield run_check(f"a {type(config.algo).__name__} policy takes only legal actions", roll_out)
+    if sound and config.compile is True:
+        yield run_check("the rollout and the update compile", functools.partial(_compile, config, device))
+
+
+def _compile(config: RunConfig, device: torch.device) -> None:
+    """Train one seed up to its first update, and save nothing."""
+    with open_trainer(list(config.members().values())[:1], device, choose_execution(config, device)) as trainer:
+        while not trainer.updates:
+            trainer.iterate()
 
 
 def _describe(contract: Contract, policy: Policy) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Compile the parts of a training run, such as its rollout and update, check them, and say which must run eagerly."""
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -90,6 +91,11 @@ class Compiler:
                     except NotCompiled as cause:
                         raise Miscompiled(part.name, str(cause)) from cause
 
+    @property
+    def check_seconds(self) -> float:
+        """How long `check` is likely to take."""
+        return sum(part.check_seconds for part in self._parts if part.name not in self.eager)
+
     def give_up(self, name: str, cause: NotCompiled) -> None:
         """Run a part eagerly from now on, or stop if compiling is required."""
         if self.required:
@@ -131,7 +137,7 @@ class Part:
         self.name, self._compiler, self._inputs, self._trial, self._times = name, compiler, inputs, trial, times
         self._function: Function = torch.set_grad_enabled(torch.is_grad_enabled())(function)
         self._eager: Function = fused.switched(False)(self._function)
-        self._values = PythonValues()
+        self._values, self.check_seconds = PythonValues(), 0.0
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if not self.is_compiled():
@@ -181,6 +187,7 @@ class Part:
     def check(self) -> None:
         """Raise `NotCompiled` if it differs from eager code on its latest inputs."""
         inputs, changed, device = self._inputs, self._written(), self._compiler.device
+        start = time.perf_counter()
         try:
             verify(
                 self._compiled if self._times == 1 else self._once, self._eager, inputs, changed, device, self._trial
@@ -189,6 +196,7 @@ class Part:
                 verify(self._compiled, _repeated(self._once, self._times), inputs, changed, device)
         except Fault as fault:
             raise NotCompiled(str(fault)) from fault
+        self.check_seconds = time.perf_counter() - start
 
     def undone(self) -> contextlib.AbstractContextManager[None]:
         """Return a context at whose end all that the function changes is put back."""

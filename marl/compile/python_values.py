@@ -27,6 +27,7 @@ _LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "pydantic", *sys.stdlib
 """Their own state does not decide a result."""
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
 _LEAVES = (*_SCALARS, type(None), torch.Tensor, types.BuiltinFunctionType, slice)
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 Names = frozenset[str]
@@ -196,7 +197,10 @@ class PythonValues:
         value = place.value = place.read()
         if isinstance(value, Iterator):
             raise NotCompiled(f"it advances {place.label}, an iterator of Python's")
-        if key not in self._places and not isinstance(value, type | types.ModuleType):
+        is_definition = isinstance(value, _CODE) and (
+            value.__name__ == place.label or isinstance(value, types.ModuleType)
+        )
+        if key not in self._places and not is_definition:
             self._places[key] = place
             self._readers.append(place.read)
         if value is not _ABSENT:

@@ -78,7 +78,10 @@ def trace(function: Function, inputs: Sequence[Tensor], device: torch.device, fu
 
     def _traced_call(tensors: list[Tensor]) -> list[Tensor]:  # `place_of` looks below this name.
         with _NoValues(), _CheckedOneHot(), masks:
-            return list(function(*tensors))
+            results = list(function(*tensors))
+        if not all(isinstance(x, Tensor) for x in results):
+            raise TypeError("Its results must be tensors.")
+        return results
 
     distinct = [x.detach() for x in inputs]  # One tensor that is given twice would become one input.
     tracer = make_fx(_traced_call, rewrites_for(device, fused), tracing_mode="fake", _allow_non_fake_inputs=True)
@@ -111,7 +114,8 @@ def has_effect(node: fx.Node) -> bool:
     """Whether a node must run even if nothing uses its result. That includes raising an error."""
     operation, example = getattr(node.target, "overloadpacket", None), node.meta.get("val", node.meta.get("example"))
     divides_integers = operation in _DIVIDING and not example.is_floating_point() and isinstance(node.args[1], fx.Node)  # type: ignore[union-attr]
-    return node.is_impure() or bool(targets(node)) or operation in _INDEXING or divides_integers
+    may_raise = operation in _INDEXING or operation is aten._assert_async or divides_integers
+    return node.is_impure() or bool(targets(node)) or may_raise
 
 
 def holds_literal(node: fx.Node) -> bool:

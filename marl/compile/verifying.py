@@ -106,6 +106,11 @@ def _verify_call(
     differences = {i: difference for i, difference in differences.items() if difference.remains()}
     if not differences:
         return
+    # Noise of its own would pass for rounding. A GPU's gradients have some, as it adds them in any order.
+    again = outcome(eager)
+    for i in (i for i in differences if i >= len(written) or trial.by_env):
+        if _Difference(again[i], wanted[i], None, differences[i].elementwise).remains():
+            raise NotCompiled(f"{names[i]} depends on something that changes in Python, such as the time")
     envs = [x.beyond_tolerance().reshape(len(x.got), -1).any(1) for x in differences.values() if x.elementwise]
     too_many = envs and (flipped := torch.stack(envs).any(0)).sum() > max(2, FEW_ENVS * len(flipped))
     for seed, size in enumerate(() if too_many else ROUNDINGS):

@@ -52,8 +52,9 @@ class EvalConfig(Settings):
 
 
 class CheckpointConfig(Settings):
-    every: Count = 250_000
-    """Frames between `last` checkpoints. One is also written at the end."""
+    every: Count | None = None
+    """Frames between `last` checkpoints. One is also written at the end. By default it is 250,000, and a compiled run
+    skips those whose checks would take over 2% of its time."""
 
 
 class RunConfig(Settings):

@@ -37,6 +37,7 @@ from marl.training.selection import best_key, merit
 from marl.training.updating import make_updaters
 
 PARTS = ("start_up", "compile", "env", "policy", "update", "evaluation", "checking", "saving")
+CHECKPOINT_FRAMES, CHECKING_SHARE = 250_000, 0.015
 PLAYED = 16
 """If nothing needs the actions, one rollout in this many has them."""
 
@@ -130,7 +131,7 @@ class Trainer:
             if self._due(config.eval.every):
                 self._validate_or_save(records)
             interrupted, ending = self.ranks.any(stopping.requested()), self._ending()
-            if saving := callbacks.running if interrupted or self._due(config.checkpoint.every) else ending:
+            if saving := callbacks.running if interrupted or self._checkpoint_due() else ending:
                 self._save(saving, records)
             if interrupted:
                 raise KeyboardInterrupt
@@ -311,6 +312,16 @@ class Trainer:
                 for i in (i for i, own in merits.items() if own is None and records.best[i] is None):
                     raise unknown("score in eval.best:", self.best, scores[i] | logged[i])
                 records.validated(self.frames, scores, logged, self.policy, merits)
+
+    def _checkpoint_due(self) -> bool:
+        every = self.config.checkpoint.every
+        if not self._due(every or CHECKPOINT_FRAMES):
+            return False
+        if every or not self.compiler:
+            return True
+        # This check, and the one at the end of the run.
+        checking = self.stopwatch.seconds["checking"] + 2 * self.compiler.check_seconds
+        return bool(self.ranks.share(checking <= CHECKING_SHARE * sum(self.stopwatch.seconds.values())))
 
     def _due(self, every: int) -> bool:
         return self.frames // every > (self.frames - self.rollout_frames) // every

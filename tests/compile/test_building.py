@@ -27,6 +27,4 @@ def test_every_job_compiles_and_gives_the_eager_result(brief, name, monkeypatch)
     compiled, eager = (first(brief(**config, frames=2 * frames, compile=x)) for x in ("auto", False))
     assert compiled.summary["compile"]
     assert list(compiled.summary["eager_parts"]) == ["rollout"] * (name == "pointing")
-    # Some of shopping's gradients are 0 but for rounding, and Adam makes whole steps of them.
-    tolerance = 1e-3 if name == "shopping" else 1e-4
-    assert compiled.metrics[-2] == pytest.approx(eager.metrics[-2], rel=1e-2, abs=tolerance)
+    assert compiled.metrics[-2] == pytest.approx(eager.metrics[-2], rel=1e-2, abs=1e-4)

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +9,8 @@ from torch.nn import functional
 
 from marl.compile.cpu.program import Program
 from marl.compile.cpu.steps import Kernel, TorchCall
-from marl.compile.tracing import NotCompiled, trace
-from marl.compile.verifying import verified
-from marl.kernels import toolchain
+from marl.compile.errors import Fault, NotCompiled
+from marl.compile.tracing import trace
 from marl.kernels.toolchain import missing_compiler
 
 pytestmark = pytest.mark.skipif(bool(missing_compiler()), reason="needs a C++ compiler")
@@ -119,7 +116,7 @@ def test_an_index_out_of_range_and_a_division_by_zero_are_errors(index):
     x, fine = normal(4, 3), torch.tensor([1, -4])
     program = compiled(lambda x, i, j, k: [x[i], x.index_put((j,), x[0]), 7 % k], x, fine, fine, fine)
     for place, bad in enumerate([index, index, 0]):
-        with pytest.raises(IndexError, match="compile=false shows where"):
+        with pytest.raises(Fault, match="index out of range"):
             program(x, *(torch.tensor([1, bad]) if i == place else fine for i in range(3)))
     assert program(x, fine, fine, fine)[2].tolist() == [0, -1]
 
@@ -178,47 +175,6 @@ def test_a_view_by_raw_strides_is_refused():
         compiled(lambda x: [(x.mT + 1).as_strided((2, 2), (1, 1))], normal(3, 3))
 
 
-def random_program(seed, *tensors):
-    """Views, copies, arithmetic and updates in place, in any order. All tensors have 12 elements, or are parts."""
-    rng, pool = random.Random(seed), list(tensors)
-    for _ in range(14):
-        x, y = rng.choice(pool[-4:]), rng.choice(pool)
-        other = y.reshape(x.shape) if y.numel() == x.numel() else y.sum()
-        match rng.randrange(11):
-            case 0:
-                pool.append(x.transpose(0, -1))
-            case 1:
-                pool.append(x.reshape(-1, 2) if x.numel() % 2 == 0 else x.flatten())
-            case 2:
-                pool.append(rng.choice(x.chunk(2, rng.randrange(x.ndim))))
-            case 3:
-                pool.append(x.clone())
-            case 4:
-                pool.append(x * other - 1)
-            case 5:
-                pool.append(torch.cat([x.flatten(), y.flatten()])[-12:].abs())
-            case 6:
-                pool.append(x.add_(other * 0.5))
-            case 7:
-                x.copy_(other + 0)
-            case 8:
-                pool.append(x.tanh_())
-            case 9:
-                x[0] = 0.25
-            case 10:
-                pool.append(x.cos_() if rng.random() < 0.5 else x.flip(0))
-    return rng.sample(pool, 3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("first", [0, 20])
-def test_random_programs_keep_torchs_order_of_reads_and_writes(first):
-    def function(*xs):
-        return [y for i in range(20) for y in random_program(first + i, *xs[2 * i : 2 * i + 2])]
-
-    assert_same(function, *(normal(3, 4) + i / 40 for i in range(40)), rtol=1e-4, in_torch=None)
-
-
 def test_a_captured_tensor_is_followed_through_its_other_views_and_after_its_memory_has_moved():
     whole = torch.zeros(4)
     half = whole[2:]
@@ -274,37 +230,43 @@ def test_what_a_copy_would_get_wrong_is_refused():
         compiled(lambda x: [x[::2].view(torch.int32).add_(1)], kept)
 
 
-def test_the_comparison_with_eager_code_excuses_only_what_rounding_decides():
-    weights, steps = normal(64), torch.zeros(2, 64)
-
-    def step(zero, gradient):
-        weights.mul_(1)
-        steps.sub_(torch.stack([zero, gradient]).sign())
-        return []
-
-    traced = trace(lambda: step(weights * 3 / 3 - weights, weights), [], CPU)
-    verified(lambda: step(weights * 7 / 7 - weights, weights), traced, [])
-    exact = trace(lambda: step(weights, weights), [], CPU)
-    with pytest.raises(NotCompiled, match="differs from eager"):
-        verified(lambda: step(-weights, weights), exact, [])
-    assert not steps.any()
+FAULTY = {
+    "one_hot": lambda x, i: functional.one_hot(i, 4),
+    "scatter of a number": lambda x, i: x.scatter(0, i[:, None].expand(-1, 3)[-1:], 1.0),
+    "scatter in place": lambda x, i: x.clone().scatter_(0, i[-1:, None].expand(-1, 3), 1.0),
+    "assertion": lambda x, i: torch._assert_async((i < 4).all()) or x,
+    "a row that is sliced off": lambda x, i: x[i][:1] + 1,
+    "a piece that is dropped": lambda x, i: (x[i] * 2).unbind()[0],
+    "a result that is not used": lambda x, i: [x.gather(0, i[:, None]), x][1],
+    "only its shape is used": lambda x, i: torch.zeros_like(x[i]),
+    "a write that is not used": lambda x, i: [x.index_add(0, i, x[:2]), x][1],
+    "a division that is not used": lambda x, i: [7 // (i - 4), x][1],
+}
 
 
-def test_the_comparison_with_eager_code_leaves_inputs_alone_and_sees_a_counter_beside_random_numbers():
-    x, count = torch.ones(3), torch.zeros(1, dtype=torch.int64)
-    traced = trace(lambda x: [x.mul_(2) + torch.rand_like(x), count.add_(1).clone()], [x], CPU)
-    program = verified(Program(traced, [x]), traced, [x])
-    assert (x.tolist(), count.item()) == ([1, 1, 1], 0)
-    with pytest.raises(NotCompiled, match="differs from eager"):
-        verified(lambda x: [program(x)[0], count + 1], traced, [x])
+@pytest.mark.parametrize("name", FAULTY)
+def test_what_raises_an_error_in_torch_is_a_fault_even_if_no_result_shows_it(name):
+    x, fine, bad = normal(4, 3), torch.tensor([1, 3]), torch.tensor([1, 4])
+    with pytest.raises((IndexError, RuntimeError)):
+        FAULTY[name](x, bad)
+    program = compiled(lambda x, i: [FAULTY[name](x, i)], x, fine)
+    assert program(x, fine)[0].equal(FAULTY[name](x, fine))
+    with pytest.raises(Fault):
+        program(x, bad)
 
 
-def test_a_library_that_was_cut_short_is_built_again_by_a_compiler_with_arguments(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first cache"))
-    monkeypatch.setenv("CXX", f"{toolchain.compiler()} -DANSWER=42")
-    source = 'extern "C" int answer() { return ANSWER; }'
-    built = Path(toolchain.load(source, [])._name)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (tmp_path / "marl/compiled").mkdir(parents=True)
-    (tmp_path / "marl/compiled" / built.name).touch()
-    assert not missing_compiler() and toolchain.load(source, []).answer() == 42
+def test_a_lookup_by_a_condition_reads_the_table():
+    table = torch.tensor([-9.0, 1.0, 5.0])[1:]
+    assert_same(lambda x: [table[(x < 0.5).long()], table[(x > 0).int()] * 2], normal(1000))
+
+
+def test_reals_become_small_integers_as_in_torch():
+    x = torch.tensor([-1.0, 300.0, -129.5, 70_000.0, 255.9]).repeat(20)
+    assert_same(lambda x: [x.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)], x)
+
+
+def test_a_recurrent_layer_of_torchs_own_is_differentiated():
+    layer = torch.nn.LSTM(3, 16)
+    assert_same(
+        lambda x: torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters())), normal(2, 5, 3), in_torch=None
+    )

@@ -1,38 +1,41 @@
 """CUDA graphs give the eager result, or say why there is none. Without a GPU, a replay runs the recorded trace."""
 
-import random
+import gc
+import itertools
+import time
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import marl
 from marl.algorithms.ppo import MAPPO, PPOLearner
+from marl.compile.capturing import Graph
 from marl.compile.compiler import Compiler
+from marl.compile.errors import NotCompiled
 from marl.compile.simplifying import simplified
-from marl.compile.tracing import NotCompiled, trace
+from marl.compile.tracing import trace
 from marl.config.execution import Execution
+from marl.errors import Miscompiled
 from marl.games.spread import Spread
 from marl.randomness import Random
 from marl.stopwatch import Stopwatch
 from tests.compile.cases import CASES, Branching, Counting, Curriculum, Own, Scheduled
-from tests.support import probes
+from tests.support import graphs, probes
 from tests.support.shortcuts import assert_identical_runs, trainer
 
 GRAPHS = Execution(cuda_graphs=True)
 META = torch.device("meta")
 
 
-def record_on_the_cpu(call):
-    results = [x.clone() for x in call()]
-    return lambda: torch._foreach_copy_(results, call()), results
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request, monkeypatch):
     if request.param == "cuda":
         return "cuda:0"
-    monkeypatch.setattr("marl.compile.compiler.Recorder", lambda device: record_on_the_cpu)
+    monkeypatch.setattr("marl.compile.compiler.Recorder", lambda device: graphs.record)
     monkeypatch.setattr("marl.launch.execution._cuda_graphs", lambda config, device: config.compile is not False)
+    monkeypatch.setattr("marl.launch.execution._kernels", lambda device, precision: False)
     return "cpu"
 
 
@@ -127,9 +130,38 @@ def test_a_fault_in_a_batch_is_named_though_the_host_ran_ahead(brief, device):
 
 def test_a_graph_that_differs_from_its_code_is_refused_and_leaves_all_as_it_was(device):
     total, compiler = torch.zeros(3, device=device), compiler_on(device)
-    assert compiler.compile("sum", lambda: [total.add_(random.random()).clone()]) is None
-    assert "gave another result" in compiler.eager["sum"]
+    assert not compiler.compile("sum", lambda: [total.add_(time.time_ns() % 10**6).clone()]).is_compiled()
+    assert "changes in Python, such as the time" in compiler.eager["sum"]
     assert not total.any()
+
+
+def test_a_graph_keeps_the_constants_that_it_reads(device):
+    def function(x):
+        return [x + torch.arange(3, device=device).cos()]
+
+    x = torch.ones(3, device=device)
+    replayed = compiler_on(device).compile("sum", function, [x])
+    gc.collect()
+    spoilt = [torch.full((3,), torch.nan, device=device) for _ in range(100)]
+    assert replayed.is_compiled() and replayed(x)[0].equal(function(x)[0]) and spoilt
+
+
+def test_a_freed_constant_is_noticed_by_the_stand_in():
+    constants, x = [torch.arange(3)], torch.ones(3)
+    graph = Graph(graphs.record, lambda x: [x + constants[0]], [x], [0])
+    assert graph(2 * x)[0].tolist() == [2, 3, 4]
+    constants.clear()
+    with pytest.raises(graphs.FreedMemory):
+        graph(x)
+
+
+def test_a_constant_that_was_overwritten_since_the_recording_is_noticed_before_a_checkpoint(device):
+    x, compiler = torch.ones(3, device=device), compiler_on(device)
+    part = compiler.compile("sum", lambda x: [x + torch.arange(3, device=device).cos()], [x])
+    compiler.check()
+    part._once.captured[0].fill_(7)
+    with pytest.raises(Miscompiled, match="gives 8 for"):
+        compiler.check()
 
 
 def test_a_graph_takes_new_inputs_repeats_and_gives_results_that_last(device):
@@ -178,10 +210,76 @@ def test_literals_move_to_the_device_once_but_a_tensor_kept_on_the_host_is_refus
         simplified(trace(lambda x: [x * kept], [x], META, fused=False), fused=False)
 
 
+class Waits(TorchDispatchMode):
+    """The operations that CUDA would give a tensor on the host, other than as a number in a kernel's arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name, tensors = operation.__name__.split(".")[0], [x for x in tree_leaves(args) if torch.is_tensor(x)]
+        if any(x.is_cpu and (x.ndim or name not in ("mul", "add", "div")) for x in tensors):
+            self.found.append(name)
+        return operation(*args, **kwargs or {})
+
+
+def test_no_literal_is_copied_to_the_device_by_a_graph():
+    def function(x, i):
+        four, columns = torch.tensor(4.0), torch.tensor([0, 1])  # On the host, as CUDA's indexing makes them.
+        x.index_put_((x > 2,), four)
+        x.index_put_((i, i), four)
+        x[:, columns] = x[:, columns + 1]
+        x[0].copy_(four)
+        x[1].fill_(four)
+        return [x.where(x > 0, four) * four]
+
+    inputs = torch.ones(3, 3, device=META), torch.ones(2, dtype=torch.int64, device=META)
+    traced = simplified(trace(function, inputs, META, fused=False), fused=False)
+    with Waits() as waits:
+        traced(*inputs)
+    assert waits.found == []
+    with Waits() as waits:
+        inputs[0].where(inputs[0] > 0, torch.tensor(4.0))
+    assert "where" in waits.found
+
+
+class Spoiling(TorchDispatchMode):
+    """As after a device-side assert, every operation fails once one has."""
+
+    spoilt = False
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if self.spoilt:
+            raise RuntimeError("CUDA error: a later call failed")
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("replays", [0, 12], ids=["while it is checked", "in training"])
+def test_the_first_error_of_a_device_is_the_one_that_is_raised_and_recorded(brief, monkeypatch, replays):
+    def record(call):
+        replay, results = graphs.record(call)
+
+        def failing():
+            device.spoilt = next(count) >= replays
+            if device.spoilt:
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            replay()
+
+        return failing, results
+
+    count, device = itertools.count(), Spoiling()
+    monkeypatch.setattr("marl.compile.compiler.Recorder", lambda device: record)
+    monkeypatch.setattr("marl.launch.execution._cuda_graphs", lambda config, device: True)
+    with device, pytest.raises(RuntimeError, match="device-side assert"):
+        brief("matrix", "reinforce", frames=640, run_dir="run")
+    assert "device-side assert" in marl.Run("run").summary["error"]
+
+
 @pytest.mark.cuda
 def test_a_wait_for_the_host_that_tracing_cannot_see_leaves_the_gpu_usable():
     x, compiler = torch.ones(4, device="cuda"), compiler_on("cuda:0")
-    assert compiler.compile("sum", lambda: [x.clone().index_put_((x > 0,), x[:1])]) is None
+    assert compiler.compile("sum", lambda: [x.clone().index_put_((x > 0,), x[:1])]).is_compiled() is False
     assert torch.rand(2, device="cuda").isfinite().all()
     assert compiler.compile("double", lambda: [x * 2])()[0].tolist() == [2] * 4
 

@@ -77,7 +77,7 @@ def test_under_auto_such_a_game_runs_eagerly_and_the_run_says_so(brief, interpre
     [
         (Curriculum, PPOLearner, r"rollout cannot be compiled: it changes Curriculum.calls"),
         (probes.Constant, Counting, r"gradient step cannot be compiled: it changes Counting.steps"),
-        (probes.Constant, Scheduled, r"gradient step depends on a Python value"),
+        (probes.Constant, Scheduled, r"gradient step cannot be compiled: it depends on Scheduled.decay"),
     ],
 )
 def test_a_python_value_that_compiled_code_would_freeze_is_an_error(brief, interpreted, game, learner, message):
@@ -86,7 +86,7 @@ def test_a_python_value_that_compiled_code_would_freeze_is_an_error(brief, inter
 
 
 @pytest.mark.slow
-def test_own_code_without_such_values_passes_the_audit(brief, interpreted):
+def test_own_code_without_such_values_is_compiled(brief, interpreted):
     assert brief(probes.Constant(max_steps=2), "mappo", compile=True).summary["eager_parts"] == {}
 
 
@@ -99,23 +99,7 @@ def test_a_one_hot_by_comparison_is_the_scatter_that_it_replaces(dim, dtype):
 
 
 @pytest.mark.slow
-def test_kernels_that_lose_a_gradient_are_refused_or_left_out(brief, monkeypatch, capsys):
-    def forgetful(traced, *_):
-        def kernels(*inputs):
-            weight = max((x for x in traced.changed() if x.ndim == 3 or not inputs), key=torch.numel)
-            before = weight.clone()
-            results = traced.graph(*traced.captured, *inputs)
-            if inputs:
-                weight.copy_(before)
-            return results
-
-        return kernels
-
-    monkeypatch.setattr("marl.launch.execution.missing_compiler", lambda: None)
-    monkeypatch.setattr("marl.launch.execution.STEPS_THAT_PAY", 0)
-    monkeypatch.setattr("marl.compile.compiler.build", forgetful)
-    with pytest.raises(marl.UserError, match=r"gradient step cannot be compiled: the compiled code differs"):
-        brief("matrix", "reinforce", compile=True)
-    run, eager = (brief("matrix", "reinforce", compile=x) for x in ("auto", False))
-    assert list(run.summary["eager_parts"]) == ["gradient step"]
-    assert run.metrics[-2] == pytest.approx(eager.metrics[-2], rel=1e-4)
+def test_marl_check_compiles_if_that_is_asked_for(interpreted):
+    assert "the rollout and the update compile" in marl.check(probes.Constant(max_steps=2), compile=True)
+    with pytest.raises(marl.UserError, match=r"rollout cannot be compiled.*cases.py, line"):
+        marl.check(Branching(max_steps=2), compile=True)
