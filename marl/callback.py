@@ -1,16 +1,17 @@
 """The base class of callbacks."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from tensordict import TensorDictBase
 
 from marl.errors import UserError, unknown
-from marl.plain_data import is_plain
+from marl.holdings import Holdings
 from marl.settings import Rebuildable
 
-BOOKKEEPING = ("_arguments", "_used")
+_HOLDINGS = "_holdings"
 
 
 class Callback(Rebuildable):
@@ -27,6 +28,7 @@ class Callback(Rebuildable):
     keys: Sequence[str] = ()
     same_for_all_seeds: ClassVar[bool] = False
     picks_best: ClassVar[str | None] = None
+    _device = torch.device("cpu")
 
     def check(self, training: Any) -> None:
         """Before anything is written. Raise `marl.UserError` to refuse the run."""
@@ -50,15 +52,17 @@ class Callback(Rebuildable):
         """After the last validation of a run that has reached its frames or was stopped by a callback."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps: by default the attributes that are plain data, tensors, or have a `state_dict`."""
-        states = {
-            name: x.state_dict() if _has_state(x) else x for name, x in vars(self).items() if name not in BOOKKEEPING
-        }
-        return {name: x for name, x in states.items() if is_plain(x)}
+        """What a checkpoint keeps: by default all that the callback holds, but for handles such as files."""
+        extended = type(self).state_dict is not Callback.state_dict
+        iterators = [name for name, x in vars(self).items() if extended and isinstance(x, Iterator)]
+        return {_HOLDINGS: Holdings(self, rebuilt=False, unsaved=["_device", *iterators]).state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` gave. Any further entry goes to the attribute of its name."""
         for name, value in state.items():
-            if _has_state(getattr(self, name, None)):
+            if name == _HOLDINGS:
+                Holdings(self, rebuilt=False).load_state_dict(value, self._device)
+            elif _has_state(getattr(self, name, None)):
                 getattr(self, name).load_state_dict(value)
             else:
                 setattr(self, name, value)

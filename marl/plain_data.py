@@ -23,7 +23,7 @@ class NotRestored(Exception):
 
 def encode(value: Any, device: torch.device) -> Any:
     """Everything but a primitive becomes `(kind, content)`, which `weights_only=True` can load."""
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if isinstance(value, Tensor):
         return "host tensor" if value.is_cpu and device.type != "cpu" else "tensor", value.detach().to("cpu", copy=True)
@@ -77,12 +77,3 @@ def decode(stored: Any, device: torch.device) -> Any:
         case "defaultdict":
             return defaultdict(_CLASSES[content[1]], decode(content[0], device))
     return _CLASSES[kind](decode(item, device) for item in content)
-
-
-def is_plain(value: Any) -> bool:
-    """Whether `encode` takes it."""
-    try:
-        encode(value, torch.device("cpu"))
-    except Opaque:
-        return False
-    return True

@@ -27,7 +27,7 @@ LAYERS = [
     {"nets", "games"},
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},
-    {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data"},
+    {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data", "holdings"},
     {"errors", "splitmix", "renamed", "cache", "version"},
 ]
 AS_A_USER = {("starter", "game"), ("starter", "network")}

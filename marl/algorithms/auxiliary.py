@@ -11,8 +11,7 @@ from marl.errors import UserError
 from marl.nets.modules import MemberMap, tensors_of
 from marl.nets.policy import Policy
 from marl.nets.views import ActorView, for_seed
-from marl.notices import log
-from marl.settings import NonNegative, Settings, shown
+from marl.settings import NonNegative, Settings, in_effect, shown
 
 
 class AuxiliaryLoss(Settings):
@@ -33,16 +32,11 @@ class _OneSeed(nn.Module):
 
     def forward(self, entries: dict[str, Any], size: torch.Size) -> Tensor:
         views: Any = self.views
-        before, label = dict(vars(self.term)), type(self.term).__name__
+        label = type(self.term).__name__
         value = self.term.loss(TensorDict(entries, size), {view.name: view for view in views})
         if not isinstance(value, Tensor) or value.ndim:
             got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else shown(value)
             raise UserError(f"{label}.loss must return a scalar tensor, such as a mean; got {got}.")
-        if changed := [name for name, x in vars(self.term).items() if name not in before or x is not before[name]]:
-            raise UserError(
-                f"{label}.loss changes self.{changed[0]}, which all seeds share and no checkpoint holds. Keep state "
-                "in a callback, and add what the loss needs to the batch."
-            )
         return value
 
 
@@ -50,7 +44,7 @@ class StackedLoss:
     """Computes an auxiliary loss for every seed of a stack, `[stack]`."""
 
     def __init__(self, term: AuxiliaryLoss, policy: Policy) -> None:
-        self.term, self._stack, self._checked = term, policy.stack, False
+        self.term, self._stack = term, policy.stack
         for name, x in (item for owner in (term, *type(term).__mro__) for item in vars(owner).items()):
             if isinstance(x, nn.Module) and any(weight.requires_grad for weight in x.parameters()):
                 raise UserError(
@@ -73,7 +67,9 @@ class StackedLoss:
 
         weights = {name: x.view(self._stack, *shape) for name, (x, shape) in self._weights.items()}
         value = self._map(one, weights, minibatch.to_dict())
-        if not self._checked and not value.requires_grad and not type(self.term).__module__.startswith("marl."):
-            log(f"Warning: {type(self.term).__name__}.loss has no gradient, so it is logged but changes nothing.")
-        self._checked = True
+        if torch.is_grad_enabled() and not value.requires_grad and in_effect(self.term.weight) and value.any():
+            raise UserError(
+                f"{type(self.term).__name__}.loss has no gradient, so it would change nothing. Compute it from "
+                "actors[GROUP](batch), not from the batch's stored values. To log it only, set its weight to 0."
+            )
         return self.term.weight * value

@@ -59,6 +59,9 @@ class Algorithm(Settings):
     needs_all_groups: ClassVar[bool] = False
     """Whether its loss runs every group's actor, even if it trains only some."""
 
+    needs_whole_episodes: ClassVar[bool] = False
+    """Whether a rollout must cover an episode. The default of `steps` is then at least the game's `max_steps`."""
+
     keeps_blocks: ClassVar[bool] = False
     """Whether its minibatches keep each `contract.block` envs together and in order, as shared candidates need."""
 
@@ -98,6 +101,10 @@ class Algorithm(Settings):
         """Those that this algorithm's keys switch on, each with the name under which it is logged."""
         return []
 
+    def ignores_rewards(self) -> bool:
+        """Whether some agents learn from the game's right answers instead, and that has not been agreed to."""
+        return False
+
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> "Learner":
         raise NotImplementedError
 
@@ -116,6 +123,16 @@ def refusal_of(algo: Algorithm, contract: Contract) -> str | None:
             "gumbel, reinforce, mappo or ippo."
         )
     return algo.refusal(contract)
+
+
+def require_team_rewards(algo: Any, contract: Contract, batch: TensorDictBase) -> None:
+    """Refuse unequal rewards, for an algorithm that learns one value for the team."""
+    rewards = contract.team(batch["next"], "reward")
+    if not algo.unequal_rewards and not rewards.allclose(rewards[..., :1], equal_nan=True):
+        raise UserError(
+            f"The agents' rewards differ, but {type(algo).__name__} has all of them work for the team, so it would "
+            "solve another game. Use iql, mappo or maddpg, or set algo.unequal_rewards=true."
+        )
 
 
 def no_picks(contract: Contract) -> str | None:
@@ -142,6 +159,11 @@ class Learner:
     """If not, most rollouts run no network, and only one in a few is played, for the training scores."""
     keeps_next = False
     """Whether minibatches must hold `next`, for auxiliary losses."""
+
+    normalises_first = False
+    """Whether a new batch counts into the statistics of `model.normalise` before its gradient steps, or after them."""
+    unsaved: ClassVar[tuple[str, ...]] = ("algo", "policy", "contract", "networks", "_memories")
+    """The attributes that `state_dict` covers, or that each batch makes anew. All others are saved unasked."""
 
     trains_quantisers = False
     """Whether it can train a speaker that never samples, such as `model.speaker=vq`."""

@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Algorithm, Learner, no_picks
+from marl.algorithms.base import Algorithm, Learner, no_picks, require_team_rewards
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.off_policy import Tau, target_of, until_next_turn
 from marl.algorithms.unroll import differentiable_unroll
@@ -32,6 +32,8 @@ class DIAL(Algorithm):
     exploration: Fraction = 0.05
     """The chance of a random action. Messages are explored by sampling them."""
     tau: Tau = 0.05
+    unequal_rewards: bool = False
+    """Whether to train although the agents' rewards differ. Messages then serve their hearers' rewards."""
 
     unused = ("critic_lr",)
     style = "values and messages"
@@ -57,9 +59,11 @@ class DIAL(Algorithm):
 class DIALLearner(Learner):
     algo: DIAL
 
+    def check(self, batch: TensorDict) -> None:
+        require_team_rewards(self.algo, self.contract, batch)
+
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         yield self.prepare(batch)
-        self.update_normaliser(batch)
 
     def prepare(self, batch: TensorDict) -> TensorDictBase:
         return self.sequences(batch) if self.recurrent else batch

@@ -36,6 +36,8 @@ class Gumbel(Algorithm):
     temperature: Positive = 1.0
     final_temperature: Positive | None = None
     """The temperature moves to this geometrically over `anneal_frames`."""
+    ignore_reward: bool = False
+    """Whether to train on a task with a `reward` of your own, which then counts only in the scores."""
 
     unused = ("gamma", "critic_lr")
     schedulable = (*Algorithm.schedulable, "temperature")
@@ -55,6 +57,9 @@ class Gumbel(Algorithm):
             "it needs a game in which every action is a message on a channel or has a right answer, as in "
             "referential. Where agents learn from rewards, dial also sends gradients through messages."
         )
+
+    def ignores_rewards(self) -> bool:
+        return not self.ignore_reward
 
     def temperature_at(self, frames: int) -> float:
         if not (self.final_temperature and self.anneal_frames):
@@ -94,7 +99,6 @@ class GumbelLearner(Learner):
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         yield with_noise(self.prepare(batch), rng)
-        self.update_normaliser(batch)
 
     def prepare(self, batch: TensorDict) -> TensorDictBase:
         return self.without_next(batch)

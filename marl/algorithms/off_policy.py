@@ -104,6 +104,8 @@ class OffPolicyLearner(Learner):
     """
 
     algo: OffPolicy
+    normalises_first = True
+    unsaved = (*Learner.unsaved, "replay", "_last_steps")
 
     def __init__(
         self,
@@ -137,7 +139,6 @@ class OffPolicyLearner(Learner):
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         algo, length = self.algo, self.sequence_length
-        self.update_normaliser(batch)
         sequences = self.prepare(batch)
         self.replay.extend(self._with_lead_in(sequences.reshape(batch.shape)) if self.burn_in else sequences)
         if len(self.replay) * length >= algo.warmup_frames:

@@ -118,6 +118,7 @@ def _variance(x: Tensor) -> Tensor:
 
 class PPOLearner(Learner):
     algo: MAPPO
+    unsaved = (*Learner.unsaved, "_pool")
 
     def __init__(self, algo: MAPPO, rng: Random, policy: Policy, num_envs: int) -> None:
         self.critic = make_critic(algo.critic, rng.fork("critic"), policy, with_actions=False)
@@ -146,8 +147,6 @@ class PPOLearner(Learner):
                 if block > 1:
                     index = (index.unsqueeze(-1) * block + torch.arange(block, device=index.device)).flatten(1)
                 yield TensorDict({"index": index}, index.shape)
-        # Only now, so that the update starts from the very policy that collected the batch.
-        self.update_normaliser(batch)
 
     def prepare(self, batch: TensorDict) -> TensorDictBase:
         return self.sequences(self.with_targets(batch))

@@ -17,7 +17,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import DQNLoss, LossModule, QMixerLoss
 
-from marl.algorithms.base import Learner
+from marl.algorithms.base import Learner, require_team_rewards
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
 from marl.nets.critics import LocalCritics
@@ -25,7 +25,6 @@ from marl.nets.distributions import CategoricalDistribution
 from marl.nets.mixers import MonotonicMixer, SharedMixer, SumMixer
 from marl.nets.models import Width
 from marl.nets.policy import Policy
-from marl.notices import log
 from marl.randomness import Random
 from marl.settings import Count, Fraction
 from marl.specs.contract import Contract
@@ -69,7 +68,10 @@ class IQL(OffPolicy):
 
 
 class VDN(IQL):
-    """The team's value is the sum of the agents' values. The team's reward is the mean of theirs."""
+    """The team's value is the sum of the agents' values. They must share their reward."""
+
+    unequal_rewards: bool = False
+    """Whether to train although the agents' rewards differ. All of them then maximise the mean."""
 
     unused: ClassVar[tuple[str, ...]] = ("critic_lr",)
     independent = False
@@ -102,13 +104,8 @@ class QMIX(VDN):
 
 
 class _TeamLearner(OffPolicyLearner):
-    _checked = False
-
     def check(self, batch: TensorDict) -> None:
-        if not self._checked and (rewards := self.contract.team(batch["next"], "reward")).any():
-            self._checked = True
-            if (rewards != rewards[..., :1]).any():
-                log("Warning: the agents' rewards differ, and this algorithm has all of them maximise the mean.")
+        require_team_rewards(self.algo, self.contract, batch)
 
 
 def _best(values: Tensor) -> Tensor:

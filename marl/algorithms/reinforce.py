@@ -19,7 +19,6 @@ from marl.algorithms.batches import agent_mean, at, follows_on, restored, turns_
 from marl.algorithms.policy_gradient import PolicyGradient
 from marl.errors import UserError
 from marl.nets.policy import Policy
-from marl.notices import log
 from marl.randomness import Random
 from marl.settings import BadSetting
 from marl.specs.contract import Contract
@@ -38,8 +37,12 @@ class Reinforce(PolicyGradient):
     """With those last two, how many of the `num_envs` play each episode."""
     supervised_listener: bool = False
     """Whether agents for whom the game knows the right answer learn it by cross-entropy instead."""
+    ignore_reward: bool = False
+    """Whether they may do so on a task with a `reward` of your own, which they then do not learn from."""
+    truncate_episodes: bool = False
+    """Whether to drop the first steps of an episode that spans three rollouts. That favours short episodes."""
 
-    independent = True
+    independent = needs_whole_episodes = True
 
     def validate(self) -> None:
         if self.critic_lr and self.baseline != "critic":
@@ -58,6 +61,9 @@ class Reinforce(PolicyGradient):
             return f"baseline={self.baseline} repeats episodes, but the envs share their candidates. Use another."
         return super().refusal(contract)
 
+    def ignores_rewards(self) -> bool:
+        return self.supervised_listener and not self.ignore_reward
+
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
         if num_envs % self.repeats:
             raise UserError(
@@ -70,6 +76,7 @@ class Reinforce(PolicyGradient):
 
 class ReinforceLearner(Learner):
     algo: Reinforce
+    unsaved = (*Learner.unsaved, "_earlier", "_steps_wait")
 
     def __init__(self, algo: Reinforce, rng: Random, policy: Policy) -> None:
         self.value = LearnedValue(rng, policy) if algo.baseline == "critic" else None
@@ -77,7 +84,7 @@ class ReinforceLearner(Learner):
         networks = {name: net for name, net in (("critic", self.value), ("average", self.average)) if net}
         super().__init__(algo, policy, ReinforceLoss(algo, policy, self.value), networks)
         self._earlier: TensorDictBase | None = None
-        self._steps_wait = self._warned = False
+        self._steps_wait = False
 
     def check(self, batch: TensorDict) -> None:
         if not batch["next", "done"].any():
@@ -88,17 +95,16 @@ class ReinforceLearner(Learner):
         if self.algo.repeats > 1:
             self._require_twins(batch)
         self._steps_wait = self._earlier is not None and not self._earlier["next", "done"][:, :, -1].all()
-        if not self._warned and not batch["next", "done"].any(2).all():
-            self._warned = True
-            log(
-                f"Warning: an episode is longer than algo.steps = {self.algo.steps}. REINFORCE can lose the first "
-                "steps of such episodes, which favours short ones. Raise algo.steps to the longest episode's length."
+        spans_the_batch = ~batch["is_init"][:, :, 0] & ~batch["next", "done"].any(2)
+        if not self.algo.truncate_episodes and spans_the_batch.any():
+            raise UserError(
+                f"An episode is longer than algo.steps = {self.algo.steps}, so REINFORCE would lose its first steps, "
+                "which favours short episodes. Set algo.steps to the longest episode's length."
             )
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         rollouts = self._rollouts(batch)
         yield torch.stack(rollouts, 1) if len(rollouts) > 1 else rollouts[0]
-        self.update_normaliser(batch)
 
     def fetch(self, drawn: TensorDictBase) -> TensorDictBase:
         return drawn[:, 0].set(_EARLIER, drawn[:, 1]) if drawn.ndim == 4 else drawn

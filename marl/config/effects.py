@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from marl.config.groups import algo_of
 from marl.config.live_keys import LiveKeys
 from marl.config.schema import RunConfig
 from marl.errors import UserError, unknown
@@ -34,3 +35,25 @@ def require_effect(members: Sequence[RunConfig], live: LiveKeys, policy: Policy)
         ]
         if keys:
             log(f"Note: your network for '{name}' is not changed by {', '.join(keys)}; only built-in networks are.")
+
+
+def require_whole_effect(config: RunConfig) -> None:
+    """Refuse a new run in which a schedule would pass a group by, or that would end before its first gradient step."""
+    for name, group in config.groups.items():
+        node = group.get("algo") or {}
+        for key in (key.removeprefix("algo.") for key in config.schedules if key.startswith("algo.")):
+            has_its_own = key in node or (
+                "_target_" in node and hasattr(algo_of(config.groups, name, config.algo), key)
+            )
+            if has_its_own and f"groups.{name}.algo.{key}" not in config.schedules:
+                raise UserError(
+                    f"schedules.algo.{key} would not reach '{name}', which has its own algo.{key}. Give it "
+                    f"schedules.groups.{name}.algo.{key}: the same again, or one value to keep it constant."
+                )
+    played = config.frames + -config.frames % (config.num_envs * config.algo.steps)
+    algos = [config.algo, *(algo_of(config.groups, name, config.algo) for name in config.groups)]
+    if (warm_up := max(getattr(algo, "warmup_frames", 0) for algo in algos)) > played:
+        raise UserError(
+            f"This run would end after {played:,} frames with no gradient step, since algo.warmup_frames is "
+            f"{warm_up:,}. Raise frames, or lower that."
+        )

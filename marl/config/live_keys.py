@@ -39,13 +39,13 @@ class LiveKeys:
                 )
             _require_effect(key, *_owner(config, key))
             self.values[key] = start
-        self._tensors = {key: torch.tensor(value, device=device) for key, value in self.values.items()}
+        self.tensors = {key: torch.tensor(value, device=device) for key, value in self.values.items()}
 
     def set(self, key: str, value: Any) -> None:
         if key not in self.values:
             raise UserError(f"To set {key} during training, the callback must list it beforehand: keys = [{key!r}].")
         value = value.item() if getattr(value, "shape", None) == () else value
-        if isinstance(value, numbers.Real) and not self._tensors[key].is_floating_point():
+        if isinstance(value, numbers.Real) and not self.tensors[key].is_floating_point():
             value = round(float(value)) if abs(float(value)) < 2**62 else value
         if value != self.values[key]:
             owner, name = _owner(self._config, key)
@@ -56,16 +56,14 @@ class LiveKeys:
                     if value == 0 and name.endswith("lr")
                     else getattr(dataclasses.replace(owner, **{name: value}), name)
                 )
-                self._tensors[key].fill_(checked)
+                self.tensors[key].fill_(checked)
             except (BadSetting, TypeError) as error:
                 raise UserError(f"{key} cannot be set to {shown(value)} during training: {error}") from None
             self.values[key] = checked
 
     def apply(self, settings: Any, prefix: str, unless: Iterable[str] = ()) -> Any:
         """A copy of the settings with a tensor for each live key below `prefix`."""
-        own = {
-            key.removeprefix(f"{prefix}."): x for key, x in self._tensors.items() if key.rpartition(".")[0] == prefix
-        }
+        own = {key.removeprefix(f"{prefix}."): x for key, x in self.tensors.items() if key.rpartition(".")[0] == prefix}
         if not (own := {name: x for name, x in own.items() if name not in unless}):
             return settings
         vars(settings := copy.copy(settings)).update(own)

@@ -10,7 +10,9 @@ from pydantic import Field
 
 from marl.config import targets
 from marl.errors import UserError
-from marl.settings import BadSetting, Natural, Settings, shown
+from marl.settings import BadSetting, Natural, Settings, checked, shown
+
+DEFAULT_FRAMES = 500_000
 
 
 class Schedule(Settings):
@@ -57,3 +59,18 @@ def checked_schedules(section: Any, key: str = "") -> dict[str, Callable[[int], 
         return {key: targets.configure(Schedule, section, place)}
     nested = (checked_schedules(node, f"{key}.{name}".lstrip(".")) for name, node in section.items())
     return {name: schedule for found in nested for name, schedule in found.items()}
+
+
+def with_final_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config with each scheduled key of the task or the channel that it lacks set to its final value.
+
+    Validation and the test play with the config's value. That of a function is its value at the run's last frame.
+    """
+    config = dict(config)
+    for key, schedule in checked_schedules(config.get("schedules")).items():
+        section, _, name = key.partition(".")
+        node = config.get(section)
+        if section in ("task", "channel") and isinstance(node, Mapping) and name not in node:
+            last = schedule.frames[-1] if isinstance(schedule, Schedule) else config.get("frames", DEFAULT_FRAMES)
+            config[section] = {**node, name: schedule(checked("frames", last, Natural))}
+    return config

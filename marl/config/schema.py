@@ -17,7 +17,7 @@ from marl.config.fine_tuning import with_encoders
 from marl.config.groups import checked_groups
 from marl.config.partners import run_path
 from marl.config.population import PopulationConfig
-from marl.config.schedules import checked_schedules
+from marl.config.schedules import DEFAULT_FRAMES, checked_schedules, with_final_values
 from marl.config.stack import stacked_variants
 from marl.data.encoding import encoding_on
 from marl.devices.choice import choose_device
@@ -68,7 +68,7 @@ class RunConfig(Settings):
     stack: Any = None
     """Keys of the algorithm with lists of values, such as `stack.algo.lr=[1e-3,3e-3]`: every combination, with
     every seed, in one stack."""
-    frames: Count = 500_000
+    frames: Count = DEFAULT_FRAMES
     """Env steps for each seed, summed over envs, rounded up to whole rollouts."""
     num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 64
     device: Any = "auto"
@@ -181,11 +181,15 @@ class RunConfig(Settings):
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "RunConfig":
+        config = with_final_values(config)
         options = {key: value for key, value in config.items() if key != "import_path"}
         options |= {section: build_section(config, section) for section in _KINDS}
         options |= {name: _section(config, name) for name in _SECTIONS}
         if "steps" not in config["algo"]:
-            options["algo"].steps += -options["algo"].steps % source_of(options["task"]).round_length
+            algo, task = options["algo"], options["task"]
+            if algo.needs_whole_episodes and isinstance(task, Game):
+                algo.steps = max(algo.steps, task.max_steps or 0)
+            algo.steps += -algo.steps % source_of(task).round_length
         if type(options.get("run_dir")) is int:
             options["run_dir"] = str(options["run_dir"])
         own = {key: options.pop(key, None) for key in ("groups", "callbacks", "losses", "schedules")}

@@ -75,7 +75,7 @@ class Stacked(nn.Module):
         super().__init__()
         self.label, self.members = name_of(build), len(rng)
         self._map, self._built_in = MemberMap(self.label), getattr(build, "__module__", "").startswith("marl.")
-        taken = parameters_of(build)
+        taken, self._grows, self._replaces = parameters_of(build), True, False
         seeds = rng.seeds() if "rng" not in taken and advances else rng.fork("torch").seeds()
 
         def make(row: Random, seed: int) -> nn.Module:
@@ -84,9 +84,9 @@ class Stacked(nn.Module):
                 if not isinstance(module, nn.Module):
                     raise UserError(f"{self.label} must give a torch.nn.Module, got {shown(module)}.")
                 eval_frozen_parts(module)
-                if any(map(nn.parameter.is_lazy, tensors_of(module).values())):
+                if self._grows:
                     with _explained(self.label, arguments := example(module)):
-                        _call(module, *arguments)
+                        self._grows, self._replaces = _first_call(module, arguments)
                 return module
 
         def after_a_call() -> nn.Module:
@@ -200,7 +200,7 @@ class Stacked(nn.Module):
                     "hold them, so the module must load the same ones again."
                 )
             else:
-                log(f"Warning: {self.label} may have other frozen weights than the network that it starts from.")
+                log(f"Note: {self.label} keeps its own frozen weights, since the run that it starts from has others.")
         elif set(missing) >= set(self._shared):
             return
         held = [name for name in self._shared if name not in missing]
@@ -228,12 +228,17 @@ class Stacked(nn.Module):
         first, tensors = next(x for x in tree_leaves((rows, inputs)) if isinstance(x, Tensor)), self.tensors()
         shared = {name: tensors.pop(name) for name in self._shared}
         untouched = len(first) == 1 and all(x is self._originals[name] for name, x in (tensors | shared).items())
+        untouched &= not self._replaces
         stacked = {} if untouched else {n: x.view(len(first), *self._originals[n].shape) for n, x in tensors.items()}
 
         def call(weights: dict[str, Tensor], rows: Any, inputs: dict[str, Any]) -> Any:
             if untouched:
                 return _call(self.module, rows, inputs)
-            return torch.func.functional_call(self.module, weights | shared, () if rows is None else (rows,), inputs)
+            given = weights | shared
+            result = torch.func.functional_call(self.module, given, () if rows is None else (rows,), inputs)
+            for name in (name for name, x in weights.items() if given[name] is not x):  # `forward` has replaced it.
+                weights[name].copy_(given[name].detach())
+            return result
 
         if not (BF16.get() and self._halves and torch.amp.is_autocast_available(first.device.type)):
             return self._map(call, stacked, rows, inputs)
@@ -272,8 +277,9 @@ class Stacked(nn.Module):
                 "learns. Set dropout to 0 and use LayerNorm or GroupNorm, or call .eval() on a pretrained part: its "
                 "weights can still learn."
             )
-        self._require_registered()
-        with self._without_flat_weights(), global_seed(0):
+        with _unchanged(self):
+            self._require_registered()
+        with _unchanged(self), self._without_flat_weights(), global_seed(0):
             whole, again = self.comparable(slice(None)), self.comparable(slice(None))
             halves = [self.comparable(rows) for rows in (slice(2), slice(2, None))]
         if not all(map(alike, whole, again)):
@@ -388,6 +394,31 @@ def _explained(label: str, example: tuple[Any, ...]) -> Iterator[None]:
             f"{label} fails on inputs of the shapes {given}. {type(error).__name__}: {cause} "
             f"({Path(own.filename).name}, line {own.lineno})"
         ) from error
+
+
+def _first_call(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[bool, bool]:
+    """Call a new module, so that it makes its lazy layers and those that it adds in `forward`.
+
+    Returns whether it has made any, and whether it replaces buffers where others change them in place.
+    """
+    before = {name: x for name, x in tensors_of(module).items() if not nn.parameter.is_lazy(x)}
+    with _unchanged(module):
+        _call(module, *tree_map(lambda x: x.to(_device_of(module)) if isinstance(x, Tensor) else x, arguments))
+        after = tensors_of(module)
+    return after.keys() != before.keys(), any(after.get(name) is not x for name, x in before.items())
+
+
+@contextlib.contextmanager
+def _unchanged(network: nn.Module) -> Iterator[None]:
+    """Put the small buffers back at the end of the block, so that no example counts into a running statistic."""
+    held = [(layer._buffers, name, x) for layer in network.modules() for name, x in layer._buffers.items()]
+    held = [entry for entry in held if entry[2] is not None and not nn.parameter.is_lazy(entry[2])]
+    before = [(buffers, name, x, x.clone()) for buffers, name, x in held if x.nbytes < LARGE]
+    try:
+        yield
+    finally:
+        for buffers, name, x, value in before:
+            buffers[name] = x if x.equal(value) else x.copy_(value)
 
 
 def _call(module: nn.Module, rows: Any, inputs: Mapping[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marl.callback import BOOKKEEPING, Callback, as_new
+from marl.callback import Callback, as_new
 from marl.config.schema import RunConfig
 from marl.envs.tasks import source_of
 from marl.errors import UserError, unknown
@@ -21,7 +21,6 @@ from marl.nets.policy import Policy
 from marl.nets.stacking import PER_SEED, join_states, split_state
 from marl.nets.stand_ins import StandIns
 from marl.nets.views import ActorView, for_seed, policy_for_seed
-from marl.notices import log
 from marl.plain_data import Opaque, decode, encode
 from marl.randomness import Random, global_seed
 from marl.runs.folder import Run
@@ -42,6 +41,8 @@ class Training:
         rollout_frames: the frames of each batch.
         num_envs: in this process.
     """
+
+    belongs_to_the_run = True  # So a callback that keeps it does not save it.
 
     def __init__(self, trainer: "Trainer", index: int, seed: int) -> None:
         self._trainer, self._index, self.seed = trainer, index, seed
@@ -115,10 +116,10 @@ class Training:
         return {own.name: (*heard.utterances(own, self._index), own.eos) for own in heard.speakers} if heard else {}
 
     def collect(self) -> TensorDictBase:
-        """In `before_rollout`: one extra batch `[env, time]`, which counts as no frames and is soon overwritten."""
+        """In `before_rollout`: one extra batch `[env, time]`, which counts as no frames."""
         if self._hook != "before_rollout":
             raise UserError("training.collect works only in before_rollout.")
-        return self._trainer.extra_batch()[self._index]
+        return self._trainer.extra_batch()[self._index].clone()
 
     def validate(self, partners: Mapping[str, Any]) -> dict[str, float]:
         """The scores on the validation episodes beside other `partners`, as `marl.evaluate` takes them."""
@@ -224,7 +225,7 @@ class Callbacks:
         self._pending: Sequence[Mapping[str, Any]] = ()
         self._stand_ins = trainer.policy.stand_ins
         self.read_batches = any(_overrides(own, hook) for own in first for hook in ("on_batch", "on_update"))
-        self._started, self._noted = False, set[str]()
+        self._started = False
 
     def uses(self, hook: str) -> bool:
         return any(_overrides(callback, hook) for callback in (*self._ours, *self._users[0]))
@@ -258,6 +259,7 @@ class Callbacks:
                 for key, value in state["keys"].items():
                     training.set(key, value)
                 for name, callback in zip(self._names, callbacks, strict=True):
+                    callback._device = self._device
                     callback.load_state_dict(decode(state["states"][name], self._device))
             for name, own in self._stand_ins.items() if self._pending else ():
                 own.load_state_dict(join_states([state["stand_ins"][name] for state in self._pending]))
@@ -266,18 +268,16 @@ class Callbacks:
         """The batch with what the callbacks changed or added."""
         if not self.uses("on_batch"):
             return batch
-        shares = {i: batch[i] for i in self.running}
-        before = {i: dict(own.items(True, True)) for i, own in shares.items()}
+        shares = {i: batch[i].clone() for i in self.running}  # The next batch overwrites this one's storage.
         self.call("on_batch", shares.__getitem__)
         batch = batch.copy()
-        for i, own in shares.items():
-            for key, value in own.items(True, True):
-                if value is not before[i].get(key):
-                    if batch.get(key, None) is None:
-                        batch[key] = value.new_zeros(len(batch), *value.shape)
-                    if value.shape != batch[key].shape[1:]:
-                        raise UserError(f"on_batch must keep the shape of {key}, but gave {list(value.shape)}.")
-                    batch[key][i] = value.detach()
+        for i, share in shares.items():
+            for key, value in share.items(True, True):
+                if batch.get(key, None) is None:
+                    batch[key] = value.new_zeros(len(batch), *value.shape)
+                if value.shape != batch[key].shape[1:]:
+                    raise UserError(f"on_batch must keep the shape of {key}, but gave {list(value.shape)}.")
+                batch[key][i] = value.detach()
         return batch
 
     def logged(self, i: int, repeat: bool = False) -> dict[str, float]:
@@ -311,11 +311,6 @@ class Callbacks:
 
     def _saved(self, callback: Callback) -> Any:
         label, state = type(callback).__name__, callback.state_dict()
-        if not _overrides(callback, "state_dict"):
-            lost = {f"{label}.{name}" for name, x in vars(callback).items() if name not in state and not callable(x)}
-            for name in sorted(lost - self._noted - {f"{label}.{own}" for own in BOOKKEEPING}):
-                log(f"Note: {name} is not plain data, so checkpoints lack it. To save it, override state_dict.")
-            self._noted |= lost
         try:
             return encode(dict(state), self._device)
         except Opaque:

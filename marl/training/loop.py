@@ -32,6 +32,7 @@ from marl.runs.records import Records
 from marl.stopwatch import Stopwatch
 from marl.training.batch_checks import FAULT, EpisodeScores, Inspector, require_finite
 from marl.training.callbacks import Callbacks, callbacks_of
+from marl.training.held_state import HeldState
 from marl.training.rollout import make_rollout
 from marl.training.selection import best_key, merit
 from marl.training.updating import make_updaters
@@ -111,6 +112,7 @@ class Trainer:
             self.contract = config.contract_for((self.validate.env if self.live.values else self.env).contract)
             self.best = best_key(config, self.validate.env, self.policy.learners)
             self.callbacks.call("check")
+            self.held = HeldState(self)
 
     @first_device_error()
     def run(self, records: Records | None) -> None:
@@ -120,6 +122,7 @@ class Trainer:
         for training, folder in zip(callbacks.trainings, records.folders if records else (), strict=False):
             training.run = Run(folder)
         callbacks.start()
+        callbacks.state_dict()  # What cannot be saved is refused now, and not at the first checkpoint.
         if self._validation_due:
             self._validate_or_save(records)
         self._end(self._ending() if self.frames else [], records)
@@ -163,6 +166,8 @@ class Trainer:
                 if not table[len(found) :].isfinite().all():
                     require_finite(learned, self.frames, "Lower algo.lr, or scale the rewards down.", self.policy)
             self.frames += self.rollout_frames
+            if learned and self.updates < 2:
+                self.held.require_seeds_apart()
             self.updates += bool(learned)
             if self.updates <= 1:
                 self._first_seconds = self._busy_seconds
@@ -185,6 +190,8 @@ class Trainer:
     def extra_batch(self) -> TensorDict:
         """A rollout that is not learned from. All seeds get the same one until the next update."""
         if self._extra is None or self._extra[0] != self.frames:
+            for updater in self.updaters:
+                updater.learner.before_collecting(self.frames)
             self._extra = self.frames, self.rollout.collect(self._own_rng.fork("extra", self.frames))
             self.scores.update(self._extra[1])
         return self._extra[1]
@@ -216,6 +223,8 @@ class Trainer:
         state |= {"rollout": self.rollout.state_dict(), "running_returns": self.scores.running[..., 0]}
         state |= {"running_side_returns": self.scores.running[..., 1:], "validation_due": self._validation_due}
         state |= {"statistics": fitted} if (fitted := self.env.statistics()) else {}
+        if held := self.held.state_dict():
+            state["held"] = held
         if self.compiler and self.compiler.eager:
             state["eager_parts"] = dict(self.compiler.eager)
         return state | ({"callbacks": self.callbacks.state_dict()} if self.callbacks.saves else {})
@@ -232,6 +241,7 @@ class Trainer:
             self.scores.running.copy_(state["running_returns"].unsqueeze(-1))
             if "running_side_returns" in state:  # Without them, each side's unfinished episode starts from the team's.
                 self.scores.running[..., 1:] = state["running_side_returns"]
+        self.held.load_state_dict(state.get("held", {}))
         if self.callbacks.saves:
             self.callbacks.load_state_dict(state["callbacks"])
 

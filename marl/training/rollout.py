@@ -207,10 +207,17 @@ class CompiledRollout(GameRollout):
 
     @functools.cached_property
     def _program(self) -> "Part":
+        from marl.compile.errors import NotCompiled
+        from marl.compile.rehearsing import Journal
         from marl.compile.verifying import Trial
 
         trial = Trial(self._whole_episodes, by_env=True)
         part = self._compiler.compile("rollout", self._carry_round, (), trial, self._at_once)
+        if part.is_compiled():
+            with Journal() as journal:
+                self._env_apart().restart()
+            if journal.written:  # Eager code calls it only when an episode has ended.
+                self._compiler.give_up("rollout", NotCompiled("its `reset` changes a tensor that the game holds"))
         if part.is_compiled():
             with part.undone(), _no_global_draws(self.env.device):
                 counted, start = self.policy_seconds, time.perf_counter()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,7 @@ from marl.algorithms.plain_networks import stacked_learner
 from marl.config.effects import require_effect
 from marl.config.groups import Team, teams_of
 from marl.config.live_keys import LiveKeys
-from marl.config.schema import RunConfig
+from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
 from marl.nets.modules import verify_modules
 from marl.nets.normalisers import RunningMoments
@@ -49,6 +50,11 @@ def make_updaters(
             continue
         algo = team.algos[0].for_stack(team.algos, rng.device)
         algo.divide(ranks.size)
+        if algo.ignores_rewards() and getattr(bare_task(config.task), "reward", None):
+            raise UserError(
+                f"task.reward is set, but with these keys {type(algo).__name__} learns from the game's right answers "
+                "instead. Use mappo or plain reinforce, or set algo.ignore_reward=true."
+            )
         own = policy if algo.needs_all_groups else policy.for_groups(*team.groups)
         stream = rng.fork(*[team.name] * (len(teams) > 1))
         learner = stacked_learner(algo, team.algos, stream, own, config.num_envs // ranks.size)
@@ -57,7 +63,9 @@ def make_updaters(
             policy.repeats, policy.first_is_greedy = own.repeats, own.first_is_greedy
         _require_sound(learner, policy)
         terms = [(name, StackedLoss(term, own)) for name, term in algo.auxiliary_losses()]
-        terms += [(name, StackedLoss(live.apply(x, f"losses.{name}"), policy)) for name, x in config.losses.items()]
+        terms += [
+            (name, StackedLoss(live.apply(replace(x), f"losses.{name}"), policy)) for name, x in config.losses.items()
+        ]
         optimiser = _optimiser(team, learner, rng.device)
         updaters.append(Updater(learner, optimiser, ranks, compiler, terms, team.name * (len(teams) > 1)))
     if len(teams) > 1 or type(teams[0].algos[0]) is not type(config.algo):
@@ -118,12 +126,17 @@ class Updater:
     def __call__(self, batch: TensorDict, rng: Random) -> dict[str, Tensor]:
         """One gradient step for each minibatch. Returns the mean of each term of the loss."""
         history, prefix = defaultdict(list), "update/" + f"{self.name}/" * bool(self.name)
+        if self.learner.normalises_first:
+            self.learner.update_normaliser(batch)
         for drawn in self.learner.minibatches(batch, rng.fork(self.name) if self.name else rng):
             terms = self._local(drawn)
             if not self._whole:
                 terms = self._apply(self._averaged(terms))
             for name, value in terms.items():
                 history[name].append(value)
+        # Only now, so that the update starts from the very policy that collected the batch.
+        if not self.learner.normalises_first:
+            self.learner.update_normaliser(batch)
         return {prefix + name: torch.stack(values).mean(0) for name, values in history.items()}
 
     def whole_step(self, drawn: TensorDictBase) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ def test_an_action_may_flip_only_in_a_few_envs_where_it_was_a_close_call(close, 
 
     if passes:
         return check()
-    with pytest.raises(NotCompiled, match="in action, where it gives [01] for [01]"):
+    with pytest.raises(NotCompiled, match=r"in action, where it gives [01] for [01]"):
         check()
 
 

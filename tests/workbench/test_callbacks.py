@@ -278,7 +278,7 @@ def constant(key, value=0.5):
             term(lambda s, b, a: (a["speaker"](b).entropy * torch.rand(1)).mean()) | {"seeds": [0, 1]},
             "draws from torch",
         ),
-        (term(lambda s, b, a: vars(s).setdefault("m", a["speaker"](b).entropy.mean())), "changes self.m"),
+        (term(lambda s, b, a: b["speaker", "observation"].sum()), "Mine.loss has no gradient"),
         (term(lambda s, b, a: 0, head=torch.nn.Linear(1, 1)), "Mine.head would not be trained"),
         (term(lambda s, b, a: a["speaker"](b).entropy.mean(), "policy"), "has a term loss_policy itself"),
         (calling("on_batch", lambda training: training.set("algo.lr", 1)), "must list it beforehand"),
@@ -294,15 +294,6 @@ def constant(key, value=0.5):
 def test_a_mistake_is_named(brief, config, message):
     with pytest.raises(marl.UserError, match=message):
         brief(**config)
-
-
-def test_an_attribute_that_cannot_be_saved_is_named_once(brief, capsys):
-    class Holding(marl.Callback):
-        def on_start(self, training):
-            self.thing = object()
-
-    brief(callbacks=[Holding()], **OFTEN)
-    assert capsys.readouterr().err.count("Holding.thing is not plain data") == 1
 
 
 @pytest.mark.slow

@@ -1,0 +1,310 @@
+"""Save and restore whatever an object holds, so that its author need not write a `state_dict`.
+
+That is its numbers, text, tensors, arrays, generators, containers, modules, optimisers and helper objects. What two of
+them share, such as the parameters of a module and its optimiser, stays shared. Nothing is pickled. Functions, files and
+other handles are left as the resumed run has made them.
+"""
+
+import io
+import random
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from marl import plain_data
+from marl.errors import UserError
+
+LARGE = 2**20
+"""From this many bytes, a tensor or array is not compared with a copy of its first value."""
+_KEPT = ("kept", None)
+_MISSING: Any = object()
+_PRIMITIVES = (type(None), bool, int, float, str, bytes)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_BOOKKEEPING = ("_arguments", "_used")
+
+
+class Holdings:
+    """The attributes of one object, as data that a checkpoint can hold.
+
+    Args:
+        rebuilt: whether a resumed run makes the object just as it is now. Then only what changes from now on is saved.
+        elsewhere: objects that are saved by other means, or that belong to the run.
+        unsaved: the names of attributes to leave out.
+    """
+
+    def __init__(self, owner: Any, rebuilt: bool, elsewhere: Iterable[Any] = (), unsaved: Collection[str] = ()) -> None:
+        self._owner, self._unsaved = owner, {*_BOOKKEEPING, *unsaved}
+        self._elsewhere = {id(x): x for x in (owner, *elsewhere)}
+        self._large: dict[int, tuple[Any, int]] = {}
+        self._first = self._attributes(noting=True) if rebuilt else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the attributes that have to be saved, by name. Raises `UserError` if one cannot be."""
+        now = self._attributes(noting=False)
+        changed = {name for name, x in now.items() if not same_state(x, self._first.get(name, _KEPT))}
+        # What a changed attribute shares with an earlier one is saved under that one.
+        for name in reversed(now):
+            if name in changed:
+                changed |= {path[0] for path in _references([now[name], self._first.get(name)])}
+        return {name: x for name, x in now.items() if name in changed}
+
+    def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
+        reader, attributes = _Reader(type(self._owner), device), self._held()
+        for name, stored in state.items():
+            if (value := reader.read(stored, attributes.get(name, _MISSING), (name,))) is not _MISSING:
+                vars(self._owner)[name] = value
+
+    def _attributes(self, noting: bool) -> dict[str, Any]:
+        writer = _Writer(type(self._owner), self._elsewhere, self._large, noting)
+        return {name: writer.write(x, (name,)) for name, x in self._held().items() if name not in self._unsaved}
+
+    def _held(self) -> dict[str, Any]:
+        """Return its attributes, with the tensors and modules of its class."""
+        of_class = {name: x for base in type(self._owner).__mro__[::-1] for name, x in vars(base).items()}
+        return {name: x for name, x in of_class.items() if isinstance(x, Tensor | nn.Module)} | vars(self._owner)
+
+
+class _Writer:
+    """Turns a value into a primitive or a pair `(kind, content)`. A path is the keys that lead to a value."""
+
+    def __init__(
+        self, owner: type, elsewhere: Mapping[int, Any], large: dict[int, tuple[Any, int]], noting: bool
+    ) -> None:
+        self._owner, self._elsewhere, self._large, self._noting = owner, elsewhere, large, noting
+        self._paths: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        self._handles = 0
+
+    def write(self, x: Any, path: tuple[Any, ...]) -> Any:
+        if type(x) in _PRIMITIVES:
+            return x
+        if id(x) in self._elsewhere or getattr(type(x), "belongs_to_the_run", False):
+            return _KEPT
+        if id(x) in self._paths:
+            return "same", self._paths[id(x)][1]
+        if isinstance(x, _CODE):
+            return "code", (getattr(x, "__module__", None) or "", getattr(x, "__qualname__", ""))
+        if not isinstance(x, tuple):
+            self._paths[id(x)] = x, path
+        if (stored := self._content(x, path)) is _KEPT:
+            self._paths.pop(id(x), None)
+        return stored
+
+    def _content(self, x: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(x, Tensor | np.ndarray) and self._is_large_and_unchanged(x):
+            return _KEPT
+        if isinstance(x, Tensor):
+            gradient = self.write(x.grad, (*path, "grad")) if x.is_leaf else None
+            traits = isinstance(x, nn.Parameter), x.requires_grad and x.is_leaf, x.is_cpu
+            return "tensor", (x.detach().to("cpu", copy=True), traits, gradient)
+        if isinstance(x, random.Random):
+            return "python generator", x.getstate()
+        if isinstance(x, np.random.RandomState):
+            return "legacy generator", plain_data.encode(x.get_state(legacy=False), torch.device("cpu"))
+        if isinstance(x, torch.dtype | torch.device | torch.Size):
+            return type(x).__name__, tuple(x) if isinstance(x, torch.Size) else str(x).removeprefix("torch.")
+        if isinstance(x, dict):
+            factory = getattr(getattr(x, "default_factory", None), "__name__", None)
+            items = [(self.write(key, (*path, i, "key")), self.write(x[key], (*path, i))) for i, key in enumerate(x)]
+            return "dict", (items, factory if factory in _FACTORIES else isinstance(x, OrderedDict))
+        if isinstance(x, list | tuple | set | deque):
+            kind = next(kind for kind in (list, tuple, set, deque) if isinstance(x, kind))
+            items = [y if type(y) in _PRIMITIVES else self.write(y, (*path, i)) for i, y in enumerate(x)]
+            return kind.__name__, (items, getattr(x, "maxlen", None))
+        if isinstance(x, TensorDictBase | np.ndarray | np.generic | np.random.Generator | torch.Generator):
+            try:
+                return "plain", plain_data.encode(x, torch.device("cpu"))
+            except plain_data.Opaque:
+                pass
+        elif isinstance(x, Iterator) and not isinstance(x, io.IOBase) and not self._noting:
+            raise UserError(
+                f"{self._owner.__name__}.{path[0]} holds an iterator, whose place no checkpoint can keep. Count in a "
+                "number instead, or write state_dict and load_state_dict."
+            )
+        elif hasattr(x, "__dict__") and not isinstance(x, io.IOBase):
+            return self._object(x, path)
+        self._handles += 1
+        return _KEPT
+
+    def _object(self, x: Any, path: tuple[Any, ...]) -> Any:
+        """A library's object with a handle in it, such as a logger or a connection, is no state of the author's."""
+        handles, paths, kind = self._handles, dict(self._paths), type(x)
+        attributes = {}
+        for name, value in vars(x).items():
+            if isinstance(value, _CODE) and hasattr(kind, name):
+                continue  # A wrapped method, as a scheduler makes of its optimiser's `step`.
+            attributes[name] = self.write(value, (*path, name))
+            if self._handles > handles and not _may_be_named(kind, self._owner):
+                self._paths = paths
+                return _KEPT
+        self._handles = handles
+        return "object", ((kind.__module__, kind.__qualname__), attributes)
+
+    def _is_large_and_unchanged(self, x: Any) -> bool:
+        version = x._version if isinstance(x, Tensor) else 0
+        if self._noting and x.nbytes >= LARGE and (isinstance(x, Tensor) or not x.flags.writeable):
+            self._large[id(x)] = x, version
+        return id(x) in self._large and self._large[id(x)][1] == version
+
+
+class _Reader:
+    """The inverse. It changes what is there in place if it can, since other objects may hold that too."""
+
+    def __init__(self, owner: type, device: torch.device) -> None:
+        self._owner, self._device = owner, device
+        self._made: dict[tuple[Any, ...], Any] = {}
+        self._filled: set[int] = set()
+
+    def read(self, stored: Any, current: Any, path: tuple[Any, ...]) -> Any:
+        if not isinstance(stored, tuple):
+            return stored
+        self._made[path] = value = self._value(*stored, current, path)
+        return value
+
+    def _value(self, kind: str, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
+        match kind:
+            case "kept":
+                return current
+            case "same":
+                return self._made.get(content, current)
+            case "code":
+                return current if isinstance(current, types.MethodType) else _named(*content, self._owner) or current
+            case "dtype":
+                return getattr(torch, content)
+            case "device":
+                return torch.device(content) if content == "cpu" else self._device
+            case "Size":
+                return torch.Size(content)
+            case "tensor":
+                return self._tensor(*content, current, path)
+            case "python generator":
+                generator = current if isinstance(current, random.Random) else random.Random()
+                generator.setstate(content)
+                return generator
+            case "legacy generator":
+                legacy = current if isinstance(current, np.random.RandomState) else np.random.RandomState()
+                legacy.set_state(plain_data.decode(content, self._device))
+                return legacy
+            case "plain":
+                device = getattr(current, "device", None)
+                return plain_data.decode(content, device if isinstance(device, torch.device) else self._device)
+            case "dict":
+                return self._dict(*content, current, path)
+            case "object":
+                return self._object(*content, current, path)
+        return self._collection(kind, *content, current, path)
+
+    def _tensor(self, data: Tensor, traits: Any, gradient: Any, current: Any, path: tuple[Any, ...]) -> Tensor:
+        is_parameter, requires_grad, on_host = traits
+        if isinstance(current, Tensor) and nn.parameter.is_lazy(current):
+            current.materialize(data.shape)  # type: ignore[attr-defined]
+        fits = isinstance(current, Tensor) and (current.shape, current.dtype) == (data.shape, data.dtype)
+        # A tensor that was replaced may have begun as another name of one that was not.
+        if fits and current.is_contiguous() and id(current) not in self._filled:
+            self._filled.add(id(current))
+            current.detach().copy_(data)
+        else:
+            data = data.to(
+                current.device if isinstance(current, Tensor) else "cpu" if on_host else self._device, copy=True
+            )
+            current = nn.Parameter(data, requires_grad) if is_parameter else data
+        if current.is_leaf:
+            current.requires_grad_(requires_grad).grad = self.read(gradient, current.grad, (*path, "grad"))
+        return current  # type: ignore[no-any-return]
+
+    def _dict(self, items: Any, form: Any, current: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
+        if not isinstance(current, dict):
+            current = defaultdict(_FACTORIES[form]) if form in _FACTORIES else OrderedDict() if form else {}
+        self._made[path], before, found = current, dict(current), {}
+        for i, (stored_key, stored) in enumerate(items):
+            key = self.read(stored_key, _MISSING, (*path, i, "key"))
+            value = self.read(stored, before.get(key, _MISSING), (*path, i))
+            if key is not _MISSING and value is not _MISSING:
+                found[key] = value
+        current.clear()
+        for key, value in found.items():
+            current[key] = value
+        return current  # type: ignore[no-any-return]
+
+    def _collection(self, kind: str, items: Any, maxlen: int | None, current: Any, path: tuple[Any, ...]) -> Any:
+        before = list(current) if isinstance(current, list | tuple | deque) else []
+        found = [self.read(x, before[i] if i < len(before) else _MISSING, (*path, i)) for i, x in enumerate(items)]
+        if any(x is _MISSING for x in found):
+            return current
+        if kind == "tuple":
+            return current._make(found) if hasattr(current, "_make") else tuple(found)
+        if kind == "list" and isinstance(current, list):
+            current[:] = found
+            return current
+        return {"list": found, "set": set(found) if kind == "set" else None, "deque": deque(found, maxlen)}[kind]
+
+    def _object(self, names: tuple[str, str], attributes: Any, current: Any, path: tuple[Any, ...]) -> Any:
+        is_new = not hasattr(current, "__dict__")
+        if not is_new and getattr(getattr(current, "__dataclass_params__", None), "frozen", False):
+            return current
+        if is_new and isinstance(kind := _named(*names, self._owner), type):
+            current = kind.__new__(kind)  # type: ignore[call-overload]
+        self._made[path], complete = current, hasattr(current, "__dict__")
+        for name, stored in attributes.items() if complete else ():
+            if (value := self.read(stored, vars(current).get(name, _MISSING), (*path, name))) is not _MISSING:
+                vars(current)[name] = value
+            elif is_new:
+                complete = False
+        if not complete:
+            raise UserError(
+                f"{self._owner.__name__}.{path[0]} holds a {names[1]} that was made during training, and that marl "
+                "cannot make again. Make it in __init__, on_start or prepare; marl then restores its state."
+            )
+        return current
+
+
+def _named(module: str, name: str, owner: type) -> Any:
+    """Return a class or function that has been imported already, or None if a checkpoint may not name it."""
+    found: Any = sys.modules.get(module)
+    for part in name.removeprefix("_VariableFunctionsClass.").split("."):
+        found = getattr(found, part, None)
+    return found if found is not None and _may_be_named(found, owner) else None
+
+
+def _may_be_named(code: Any, owner: type) -> bool:
+    """Whether it is from the package of the owner's class or of a base, or is a layer or a tensor function of torch."""
+    packages = {base.__module__.partition(".")[0] for base in owner.__mro__} - {"builtins", "torch"}
+    module = getattr(code, "__module__", None) or ""
+    if isinstance(code, type):
+        return module.partition(".")[0] in packages or code is types.SimpleNamespace or issubclass(code, _TORCH_OBJECTS)
+    is_tensor_function = getattr(code, "__qualname__", "").startswith("_VariableFunctionsClass.")
+    return (
+        module.partition(".")[0] in packages - {"marl"}
+        or module.endswith(("nn.functional", "._nn"))
+        or is_tensor_function
+    )
+
+
+def _references(stored: Any) -> Iterator[tuple[Any, ...]]:
+    if isinstance(stored, tuple) and len(stored) == 2 and isinstance(stored[0], str) and stored[0] == "same":
+        yield stored[1]
+    elif isinstance(stored, list | tuple | dict):
+        for part in stored.values() if isinstance(stored, dict) else stored:
+            yield from _references(part) if isinstance(part, list | tuple | dict) else ()
+
+
+def same_state(first: Any, second: Any) -> bool:
+    """Whether two results of `Holdings.state_dict`, or parts of them, are equal."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Tensor):
+        same_kind = (first.shape, first.dtype) == (second.shape, second.dtype)
+        return same_kind and bool(((first == second) | ((first != first) & (second != second))).all())
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(same_state(x, second[key]) for key, x in first.items())
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(same_state, first, second))
+    return bool(first == second or (first != first and second != second))
