@@ -166,7 +166,7 @@ class _Reader:
     def read(self, stored: Any, current: Any, path: tuple[Any, ...]) -> Any:
         if not isinstance(stored, tuple):
             return stored
-        self._made[path] = value = self._value(*stored, current, path)
+        self._made[path] = value = self._value(stored[0], stored[1], current, path)
         return value
 
     def _value(self, kind: str, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
@@ -176,7 +176,7 @@ class _Reader:
             case "same":
                 return self._made.get(content, current)
             case "code":
-                return current if isinstance(current, types.MethodType) else _named(*content, self._owner) or current
+                return current if isinstance(current, types.MethodType) else _named(content, self._owner) or current
             case "dtype":
                 return getattr(torch, content)
             case "device":
@@ -184,7 +184,7 @@ class _Reader:
             case "Size":
                 return torch.Size(content)
             case "tensor":
-                return self._tensor(*content, current, path)
+                return self._tensor(content, current, path)
             case "python generator":
                 generator = current if isinstance(current, random.Random) else random.Random()
                 generator.setstate(content)
@@ -197,15 +197,15 @@ class _Reader:
                 device = getattr(current, "device", None)
                 return plain_data.decode(content, device if isinstance(device, torch.device) else self._device)
             case "dict":
-                return self._dict(*content, current, path)
+                return self._dict(content, current, path)
             case "object":
-                return self._object(*content, current, path)
-        return self._collection(kind, *content, current, path)
+                return self._object(content, current, path)
+        return self._collection(kind, content, current, path)
 
-    def _tensor(self, data: Tensor, traits: Any, gradient: Any, current: Any, path: tuple[Any, ...]) -> Tensor:
-        is_parameter, requires_grad, on_host = traits
+    def _tensor(self, content: Any, current: Any, path: tuple[Any, ...]) -> Tensor:
+        data, (is_parameter, requires_grad, on_host), gradient = content
         if isinstance(current, Tensor) and nn.parameter.is_lazy(current):
-            current.materialize(data.shape)  # type: ignore[attr-defined]
+            current.materialize(data.shape)
         fits = isinstance(current, Tensor) and (current.shape, current.dtype) == (data.shape, data.dtype)
         # A tensor that was replaced may have begun as another name of one that was not.
         if fits and current.is_contiguous() and id(current) not in self._filled:
@@ -218,9 +218,10 @@ class _Reader:
             current = nn.Parameter(data, requires_grad) if is_parameter else data
         if current.is_leaf:
             current.requires_grad_(requires_grad).grad = self.read(gradient, current.grad, (*path, "grad"))
-        return current  # type: ignore[no-any-return]
+        return current
 
-    def _dict(self, items: Any, form: Any, current: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
+    def _dict(self, content: Any, current: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
+        items, form = content
         if not isinstance(current, dict):
             current = defaultdict(_FACTORIES[form]) if form in _FACTORIES else OrderedDict() if form else {}
         self._made[path], before, found = current, dict(current), {}
@@ -232,9 +233,10 @@ class _Reader:
         current.clear()
         for key, value in found.items():
             current[key] = value
-        return current  # type: ignore[no-any-return]
+        return current
 
-    def _collection(self, kind: str, items: Any, maxlen: int | None, current: Any, path: tuple[Any, ...]) -> Any:
+    def _collection(self, kind: str, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
+        items, maxlen = content
         before = list(current) if isinstance(current, list | tuple | deque) else []
         found = [self.read(x, before[i] if i < len(before) else _MISSING, (*path, i)) for i, x in enumerate(items)]
         if any(x is _MISSING for x in found):
@@ -244,13 +246,16 @@ class _Reader:
         if kind == "list" and isinstance(current, list):
             current[:] = found
             return current
-        return {"list": found, "set": set(found) if kind == "set" else None, "deque": deque(found, maxlen)}[kind]
+        if kind == "deque":
+            return deque(found, maxlen)
+        return set(found) if kind == "set" else found
 
-    def _object(self, names: tuple[str, str], attributes: Any, current: Any, path: tuple[Any, ...]) -> Any:
+    def _object(self, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
+        names, attributes = content
         is_new = not hasattr(current, "__dict__")
         if not is_new and getattr(getattr(current, "__dataclass_params__", None), "frozen", False):
             return current
-        if is_new and isinstance(kind := _named(*names, self._owner), type):
+        if is_new and isinstance(kind := _named(names, self._owner), type):
             current = kind.__new__(kind)  # type: ignore[call-overload]
         self._made[path], complete = current, hasattr(current, "__dict__")
         for name, stored in attributes.items() if complete else ():
@@ -266,10 +271,10 @@ class _Reader:
         return current
 
 
-def _named(module: str, name: str, owner: type) -> Any:
+def _named(names: tuple[str, str], owner: type) -> Any:
     """Return a class or function that has been imported already, or None if a checkpoint may not name it."""
-    found: Any = sys.modules.get(module)
-    for part in name.removeprefix("_VariableFunctionsClass.").split("."):
+    found: Any = sys.modules.get(names[0])
+    for part in names[1].removeprefix("_VariableFunctionsClass.").split("."):
         found = getattr(found, part, None)
     return found if found is not None and _may_be_named(found, owner) else None
 

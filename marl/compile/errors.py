@@ -9,7 +9,7 @@ import torchrl
 
 _MARL = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
-_NEVER_AT_FAULT = [_MARL / "compile", *(Path(library.__file__).parent for library in (torch, tensordict, torchrl))]
+_NEVER_AT_FAULT = [_MARL / "compile", *(Path(str(library.__file__)).parent for library in (torch, tensordict, torchrl))]
 
 
 class NotCompiled(Exception):

@@ -43,7 +43,9 @@ class OtherRounding(TorchDispatchMode):
         elif reals and name in _FUNCTIONS | _CENTRED | _CENTRED_GRADIENTS:
             scale = reals[0].abs().mean() if name in _CENTRED_GRADIENTS else float(name in _CENTRED)
         result = operation(*args, **kwargs)
-        for x in tree_leaves(result) if scale is not None else ():
+        if scale is None:
+            return result
+        for x in tree_leaves(result):
             if isinstance(x, Tensor) and x.is_floating_point():
                 noise = torch.rand(x.shape, generator=self._generator, device="cpu").to(x.device) * 2 - 1
                 # Products in fewer bits add in fp32, and round once.

@@ -61,7 +61,8 @@ class Selection:
         whole = first is ... or (isinstance(first, slice) and first == slice(None))
         if self.dim != -self.ndim or not whole or any(isinstance(x, Tensor | Selection | list) for x in rest):
             raise needs_fixed_shape()
-        rows = self.rows[(slice(None), first, *rest) if first is ... else index]
+        index = (slice(None), first, *rest) if first is ... else index
+        rows = self.rows[index]
         return Selection(rows, self.mask, -rows.ndim)
 
     def __len__(self) -> int:
@@ -158,7 +159,7 @@ def _along_dims(x: Selection, name: str, dim: Any = None, keepdim: bool = False,
     if others or not isinstance(dim, int | None):
         raise needs_fixed_shape()
     rank = x.ndim + (name == "unsqueeze")
-    along = (dim,) if dim is None or "squeeze" in name else (dim, keepdim)
+    along: tuple[Any, ...] = (dim,) if dim is None or "squeeze" in name else (dim, keepdim)
     if dim is not None and dim % rank > x.dim % x.ndim:
         rows = getattr(x.rows, name)(*along)
         return Selection(rows, x.mask, x.dim % x.ndim - rows.ndim)

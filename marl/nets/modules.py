@@ -411,7 +411,7 @@ def _first_call(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[bool, bo
 @contextlib.contextmanager
 def _unchanged(network: nn.Module) -> Iterator[None]:
     """Put the small buffers back at the end of the block, so that no example counts into a running statistic."""
-    held = [(layer._buffers, name, x) for layer in network.modules() for name, x in layer._buffers.items()]
+    held: list[Any] = [(layer._buffers, name, x) for layer in network.modules() for name, x in layer._buffers.items()]
     held = [entry for entry in held if entry[2] is not None and not nn.parameter.is_lazy(entry[2])]
     before = [(buffers, name, x, x.clone()) for buffers, name, x in held if x.nbytes < LARGE]
     try:

@@ -42,8 +42,8 @@ class HeldState:
                 self._of_one_seed[f"loss {name} {updater.name}".strip()] = Holdings(loss.term, False, live, keys)
             learner = updater.learner
             networks = [*learner.networks.modules(), *tensors_of(learner.networks).values()]
-            saved = [*live, *networks, learner.algo, learner.policy, trainer.policy, learner.contract]
-            self._of_learners[f"learner {updater.name}"] = Holdings(learner, True, saved, learner.unsaved)
+            shared = [*live, *networks, learner.algo, learner.policy, trainer.policy, learner.contract]
+            self._of_learners[f"learner {updater.name}"] = Holdings(learner, True, shared, learner.unsaved)
 
     def require_seeds_apart(self) -> None:
         """Refuse a stack whose seeds keep changing a state that they share. The first update may fill caches."""

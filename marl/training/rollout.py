@@ -228,7 +228,7 @@ class CompiledRollout(GameRollout):
 
     def _env_apart(self) -> GameEnv:
         """Return an env in the carried state, which can be stepped without a change to any object of the run's."""
-        env = GameEnv.__new__(type(self.env))
+        env: Any = object.__new__(type(self.env))
         vars(env).update(vars(self.env))
         # Copies, which a trace sees being made. Of a tensor that it is merely shown, it could read the values.
         env.hold(tree_map(torch.clone, self._carried["env"]))
