@@ -3,6 +3,7 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,47 +18,50 @@ _SMALLER = "Use fewer rows, or fewer features (for example by PCA)."
 
 
 def read_arrays(path: Path, like: Preparation | None = None) -> Dataset:
-    arrays = _by_role(path, load_arrays(path))
-    features, preparation = array_features(path, arrays["features"], like)
+    def check(shape: tuple[int, ...]) -> None:
+        require_size(path, shape[0], math.prod(shape[1:]), _SMALLER, mapped=True)
+
+    arrays = _by_role(path, load_arrays(path, check))
+    features, made = array_features(path, arrays["features"], like)
     notes = [f"{features.shape[1]:,} continuous features, standardised"]
     label = None
     if "labels" in arrays:
         values, codes = np.unique(_per_row(path, "labels", arrays["labels"], len(features)), return_inverse=True)
         label = ("label", Attribute(values.astype(str).tolist(), codes))
-        notes.append(f"labels: {len(values):,} classes ({listed(label[1].values)})")
+        notes.append(f"labels: {label[1].summary('classes')}")
     ids = _per_row(path, "ids", arrays["ids"], len(features)).astype(str).tolist() if "ids" in arrays else None
     if unused := [name for name in arrays if name not in ("features", "labels", "ids")]:
         notes.append(f"not used, as they are not called features, labels or ids: {listed(unused)}")
-    return Dataset(
-        features=features,
-        continuous=np.ones(features.shape[1], dtype=bool),
-        attributes=dict([label] if label else []),
-        label=label,
-        ids=ids,
-        fingerprint=fingerprint_of(features, label, ids),
-        notes=notes,
-        preparation=preparation,
-    )
+    fingerprint = fingerprint_of(features, label, ids)
+    return Dataset(features=features, label=label, ids=ids, fingerprint=fingerprint, notes=notes, preparation=made)
 
 
-def load_arrays(path: Path) -> dict[str, np.ndarray]:
+def load_arrays(path: Path, check: Callable[[tuple[int, ...]], None]) -> dict[str, np.ndarray]:
+    """Load a file's arrays. `check` gets the shape of each large one before it is unpacked, and may refuse it."""
     try:
         # Mapped, so that the size is known before anything is read.
         stored = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(stored, np.ndarray):
             return {"features": stored}
         with stored:
-            if (size := sum(member.file_size for member in stored.zip.infolist())) <= 8 * MAX_NUMBERS:
-                return {name: np.asarray(stored[name]) for name in stored.files}
+            members = stored.zip.infolist()
+            if (size := sum(member.file_size for member in members)) > 8 * MAX_NUMBERS:
+                raise UserError(
+                    f"{path} unpacks to {size / 2**30:.1f} GiB, and the limit is {MAX_NUMBERS >> 27} GiB. {_SMALLER} A "
+                    ".npy file may be larger."
+                )
+            for member in (member for member in members if member.file_size > 2**24):
+                with stored.zip.open(member) as file:
+                    np.lib.format.read_magic(file)
+                    check(np.lib.format.read_array_header_1_0(file)[0] or (1,))
+            return {name: np.asarray(stored[name]) for name in stored.files}
+    except UserError:
+        raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"{path} is damaged, is no NumPy file, or holds Python objects, which are never loaded "
             f"({str(error).split('. ')[0]}). Save features with .astype(float) and words with .astype(str)."
         ) from None
-    raise UserError(
-        f"{path} unpacks to {size / 2**30:.1f} GiB, and the limit is {MAX_NUMBERS >> 27} GiB. {_SMALLER} A .npy file "
-        "may be larger."
-    )
 
 
 def _by_role(path: Path, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ _PLAIN = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x200B: None, 0x
 
 
 def tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).translate(_PLAIN).split())
+    return " ".join((cell if cell.isascii() else unicodedata.normalize("NFC", cell).translate(_PLAIN)).split())
 
 
 def value_of(cell: str) -> tuple[Decimal, str]:

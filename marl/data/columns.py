@@ -34,8 +34,8 @@ def numbers_in(column: Column, separator: str) -> np.ndarray:
         if not NUMBER.fullmatch(text) or not abs(float(text)) < 1e37:
             raise column.error(
                 cell,
-                f"is {cell!r}, but must be a plain number such as 1234.5. Correct it, or add the column to "
-                "task.ignore_columns. To read it as words, name it in task.category_columns",
+                f"is {cell!r}, but must be a plain number such as 1234.5, with no unit. Correct it, or add the "
+                "column to task.ignore_columns. To read it as words, name it in task.category_columns",
             )
         values[cell] = float(text)
     return np.array([values[cell] for cell in cells])
@@ -57,15 +57,13 @@ def category_of(column: Column, literal: bool = False) -> tuple[Attribute, str]:
 
 
 def _require_filled(column: Column, literal: bool = False) -> None:
+    fix = "Fill it in (among words, 'unknown' will do), delete the row, or add the column to task.ignore_columns"
     for cell in dict.fromkeys(column.cells):
-        if not cell or (MISSING.fullmatch(cell) and not literal):
+        if not cell:
+            raise column.error(cell, f"is empty. {fix}")
+        if MISSING.fullmatch(cell) and not literal:
             raise column.error(
-                cell,
-                (f"is {cell!r}, a missing value" if cell else "is empty")
-                + ". Fill it in (among words, 'unknown' will do), delete the row, or add the column to "
-                "task.ignore_columns"
-                + ". If it is a value like the others, name the column in task.category_columns"
-                * bool(cell),
+                cell, f"is {cell!r}, a missing value. {fix}. If it is a value, name the column in task.category_columns"
             )
 
 

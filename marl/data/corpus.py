@@ -15,7 +15,7 @@ from marl.data.meanings import AttributeGrid, FeatureTable, Meanings, Subset, di
 from marl.data.preparation import Preparation
 from marl.data.seen import SEEN, packed
 from marl.data.source import Source
-from marl.data.splits import Parts, Splitting
+from marl.data.splits import Parts, Splitting, Things
 from marl.data.storage import on_device
 from marl.data.views import Views
 from marl.errors import UserError
@@ -111,38 +111,48 @@ def corpus_like(source: Source, splitting: Splitting, by_label: bool, like: Prep
             if data.attributes.keys() == {data.label[0]}:
                 data.attributes = {name: label}
             data.label = name, label
-        return _divided(source.path, data, splitting, by_label)
+        return _divided(source, data, splitting, by_label)
 
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Makes a `UserError` of any error from the file system, and keeps control characters out of messages."""
+    """Make a `UserError` of any error from the system, and keep control characters out of messages."""
     try:
         yield
     except OSError as error:
         raise UserError(f"task.path: cannot read {error.filename or path}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise UserError(f"There is not enough memory to read {printable(str(path))}. Use a smaller file.") from None
     except UserError as error:
         raise UserError(printable(str(error))) from None
 
 
 @functools.lru_cache(maxsize=2)
 def _file_corpus(source: Source, splitting: Splitting, by_label: bool, version: int) -> Corpus:
-    return _divided(source.path, source.read(), splitting, by_label)
+    return _divided(source, source.read(), splitting, by_label)
 
 
-def _divided(path: Path, data: Dataset, splitting: Splitting, by_label: bool) -> Corpus:
+def _divided(source: Source, data: Dataset, splitting: Splitting, by_label: bool) -> Corpus:
+    path = source.path
     if splitting.by_class and not data.label:
         raise UserError(
             f"task.distractors=other_class needs labels, and {path} has none. They come from task.label_column in a "
             "table, an array called labels in a .npz file, or subfolders of images."
         )
-    kept, duplicates = _without_duplicates(data)
-    attributes = {name: Attribute(a.values, a.codes[kept]) for name, a in data.attributes.items()}
-    label = data.label and (data.label[0], Attribute(data.label[1].values, data.label[1].codes[kept]))
+    # Recorded rows are numbered as in the file, and have no duplicates.
+    kept, duplicates = (np.arange(len(data.features)), []) if splitting.rows else _without_duplicates(data, source)
+    ids = data.ids
+    if data.listener and data.listener.ids and (not ids or len(set(data.listener.ids)) < len(set(ids))):
+        ids = [data.listener.ids[row] for row in data.listener_rows]
+    things = Things(
+        len(kept),
+        {name: Attribute(a.values, a.codes[kept]) for name, a in data.attributes.items()},
+        data.label and (data.label[0], Attribute(data.label[1].values, data.label[1].codes[kept])),
+        [ids[row] for row in kept.tolist()] if ids else None,
+        None if data.folders is None else data.folders[kept],
+    )
     try:
-        places, notes = splitting.divide(
-            len(kept), attributes, label, None if data.folders is None else data.folders[kept]
-        )
+        places, notes = splitting.divide(things)
     except UserError as error:
         if len(kept) == len(data.features):
             raise
@@ -150,9 +160,9 @@ def _divided(path: Path, data: Dataset, splitting: Splitting, by_label: bool) ->
             f"Only {len(kept):,} of the {len(data.features):,} rows of {path} differ in their features "
             f"({listed(data.notes, 8, '; ')}). {error}"
         ) from None
-    rows = {id(own): kept[own] for own in places.values()}
-    parts = {name: rows[id(own)] for name, own in places.items()}
-    if trained := bool(data.preparation.mean):
+    rows = {id(part): kept[part] for part in places.values()}
+    parts = {name: rows[id(part)] for name, part in places.items()}
+    if data.preparation.mean:
         data.standardise_as_trained()
         notes = ["prepared as the run's training data were", *_far_from_training(data)]
     else:
@@ -162,7 +172,7 @@ def _divided(path: Path, data: Dataset, splitting: Splitting, by_label: bool) ->
         notes += _lone_examples(data.label[1], parts)
     heading = f"Data: {path}, {len(data.features):,} rows, {data.features.shape[1]:,} features"
     whole = functools.partial(_on_device, data)
-    notes = [heading, *data.notes, *[duplicates] * (not trained or len(kept) < len(data.features)), *notes]
+    notes = [heading, *data.notes, *duplicates, *notes]
     return Corpus(whole, parts, data.fingerprint, notes, data)
 
 
@@ -185,10 +195,10 @@ def grid_corpus(n_attributes: int, n_values: int, splitting: Splitting) -> Corpu
         )
     codes = grid.attributes(torch.arange(grid.count)).numpy()
     attributes = {name: Attribute(values, codes[:, i]) for i, (name, values) in enumerate(grid.names.items())}
-    parts, notes = splitting.divide(grid.count, attributes, None)
+    parts, notes = splitting.divide(Things(grid.count, attributes))
     name = f"{n_attributes} attributes of {n_values} values"
     whole = functools.partial(AttributeGrid, n_attributes, n_values)
-    return Corpus(whole, parts, name, [f"Data: {name}, {grid.count:,} objects", *notes * (splitting.by != "none")])
+    return Corpus(whole, parts, name, [f"Data: {name}, {grid.count:,} objects", *notes])
 
 
 def grid_preparation(n_attributes: int, n_values: int) -> Preparation:
@@ -199,17 +209,21 @@ def grid_preparation(n_attributes: int, n_values: int) -> Preparation:
     return Preparation(format="table", columns=columns, header=list(names), mean=[0.0] * width, scale=[1.0] * width)
 
 
-def _without_duplicates(data: Dataset) -> tuple[np.ndarray, str]:
+def _without_duplicates(data: Dataset, source: Source) -> tuple[np.ndarray, list[str]]:
     """No message could tell two rows with the same features apart, and in two splits they would leak."""
     first = data.first_copies()
+    for name, attribute in filter(None, [data.label, *data.attributes.items()]):
+        if len(clashes := np.flatnonzero(attribute.codes != attribute.codes[first])) and not source.keep_first_label:
+            pair = first[clashes[0]], clashes[0]
+            both = " and ".join(f"{data.name(row)} ({attribute.values[attribute.codes[row]]})" for row in pair)
+            raise UserError(
+                f"{source.path}: {both} have the same features, but differ in '{name}' (such rows: {len(clashes):,}). "
+                "Correct or delete one or, to keep the first of each, set task.duplicate_labels=first."
+            )
     repeats = np.flatnonzero(first != np.arange(len(first)))
-    note = f"duplicates: {len(repeats):,}"
-    if len(repeats):
-        pairs = [f"{data.name(row)} = {data.name(first[row])}" for row in repeats[:7]]
-        note += f", left out as they have the features of an earlier row ({listed(pairs)})"
-    if data.label and (clashes := int((data.label[1].codes != data.label[1].codes[first]).sum())):
-        note += f"; {clashes:,} had another label than the row that was kept"
-    return np.flatnonzero(first == np.arange(len(first))), note
+    pairs = [f"{data.name(row)} = {data.name(first[row])}" for row in repeats[:7]]
+    note = f", left out as they have the features of an earlier row ({listed(pairs)})" if pairs else ""
+    return np.flatnonzero(first == np.arange(len(first))), [f"duplicates: {len(repeats):,}{note}"]
 
 
 def _lone_examples(label: Attribute, parts: Parts) -> list[str]:

@@ -27,6 +27,9 @@ class Attribute:
     codes: np.ndarray
     """`[row]`, indices into `values`."""
 
+    def summary(self, noun: str) -> str:
+        return f"{len(self.values):,} {noun} ({listed(self.values)})"
+
     def after(self, known: Sequence[str]) -> "Attribute":
         """Numbered as the `known` values are, with any others after them."""
         places = {value_of(value): place for place, value in enumerate(known)} | {v: i for i, v in enumerate(known)}
@@ -41,10 +44,10 @@ class Dataset:
     """One row per thing, in the order of the file.
 
     Attributes:
-        features: float32 `[row, feature]`.
-        continuous: booleans `[feature]`, false for one-hot features.
+        features: float32 `[row, feature]`, of which the first `n_one_hot` are categories. Images and texts have none
+            until they are resized or encoded.
         one_scale: the features share a unit, as pixels do, so they share a scale too.
-        attributes: what language analysis and splits go by.
+        attributes: what language analysis and splits go by; by default the label.
         preparation: how the features were made; `standardise` completes it.
         folders: each row's split, if the data come with splits.
         notes: what the reader understood, a line each.
@@ -55,12 +58,12 @@ class Dataset:
         texts, pictures: what an encoder made the features of.
     """
 
-    features: np.ndarray
-    continuous: np.ndarray
+    features: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), dtype=np.float32))
+    n_one_hot: int = 0
     one_scale: bool = False
-    attributes: Mapping[str, Attribute]
-    label: tuple[str, Attribute] | None
-    ids: Sequence[str] | None
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    label: tuple[str, Attribute] | None = None
+    ids: Sequence[str] | None = None
     fingerprint: str
     preparation: Preparation
     folders: np.ndarray | None = None
@@ -72,6 +75,9 @@ class Dataset:
     files: Mapping[str, str] = field(default_factory=dict)
     texts: Sequence[str] | None = None
     pictures: Callable[[int], np.ndarray] | None = None
+
+    def __post_init__(self) -> None:
+        self.attributes = self.attributes or dict([self.label] if self.label else [])
 
     def name(self, row: int) -> str:
         if self.ids is not None:
@@ -112,11 +118,12 @@ class Dataset:
         mean = sum(self.features[rows].sum(0, dtype=np.float64) for rows in chunks) / len(train)
         variance = np.sum([np.square(self.features[rows] - mean).sum(0) for rows in chunks], 0) / len(train)
         scale = np.sqrt(variance.mean() if self.one_scale else variance)
+        continuous = np.arange(self.features.shape[1]) >= self.n_one_hot
         self.preparation = replace(
             self.preparation,
             labels=list(self.label[1].values) if self.label else [],
-            mean=np.where(self.continuous, mean, 0).astype(np.float32).tolist(),
-            scale=np.where(self.continuous & (scale > 0), scale, 1).astype(np.float32).tolist(),
+            mean=np.where(continuous, mean, 0).astype(np.float32).tolist(),
+            scale=np.where(continuous & (scale > 0), scale, 1).astype(np.float32).tolist(),
         )
         self._apply_preparation()
         if self.listener:
@@ -136,13 +143,10 @@ class Dataset:
 def require_size(what: object, rows: int, features: int, fix: str, mapped: bool = False) -> None:
     """Refuse data beyond the limits. For memory-mapped data, the disk alone limits rows times features."""
     if rows > MAX_ROWS or features > MAX_FEATURES or (rows * features > MAX_NUMBERS and not mapped):
-        rest = (
-            f" and {MAX_FEATURES:,} features"
-            if mapped
-            else f", {MAX_FEATURES:,} features and {MAX_NUMBERS:,} numbers in all"
-        )
+        numbers = "" if mapped else f", and {MAX_NUMBERS:,} numbers in all"
         raise UserError(
-            f"{what} has {rows:,} rows of {features:,} features. The limits are {MAX_ROWS:,} rows{rest}. {fix}"
+            f"{what} has {rows:,} rows of {features:,} features. The limits are {MAX_ROWS:,} rows and {MAX_FEATURES:,} "
+            f"features{numbers}. {fix}"
         )
 
 
@@ -154,4 +158,4 @@ def fingerprint_of(features: np.ndarray, label: tuple[str, Attribute] | None, *n
 
 
 def listed(names: Sequence[str], most: int = 6, between: str = ", ") -> str:
-    return between.join(names[:most]) + f"{between}..." * (len(names) > most)
+    return between.join([*names[:most], "..."] if len(names) > most else names)

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from marl.data.feature_cache import KEY_SIZE, FeatureCache
 from marl.data.model_files import Kind, find_model, is_local
-from marl.data.pretrained import PADDING, Pretrained
+from marl.data.preparation import Preparation
+from marl.data.pretrained import PADDING, VERSION, Pretrained
 from marl.data.storage import allocate
 from marl.errors import UserError
 from marl.notices import log
@@ -76,30 +77,42 @@ class Encoder:
 
     name: str
     revision: str
+    version: int = VERSION
 
     @classmethod
-    def find(cls, name: str, revision: str | None, kind: Kind) -> "Encoder":
+    def find(cls, name: str, revision: str | None, kind: Kind, version: int = VERSION) -> "Encoder":
         """Check that the model reads this kind of data. One on the Hub with a known revision is not looked up."""
         if revision and not is_local(name):
-            return cls(name, revision)
+            return cls(name, revision, version)
         files = find_model(name, revision)
         if files.kind != kind:
             raise UserError(
                 f"{name} encodes {NOUNS[files.kind]}, but is given {NOUNS[kind]}. For those, choose an encoder such as "
                 f"{EXAMPLES[kind]}. Images come in a folder, and texts in a file."
             )
-        return cls(name, files.revision)
+        return cls(name, files.revision, version)
 
     def encode(self, inputs: Inputs, keep: bool = True) -> Encoded:
         """Return the features of all inputs. With `keep`, those that had to be computed are added to the cache."""
-        cache, results = FeatureCache(self.revision), _Results(len(inputs.keys))
-        results.take(cache.find(inputs.keys))
-        if not results.done.all():
-            with cache.locked() if keep else contextlib.nullcontext():
-                results.take(cache.find(inputs.keys) if keep else ())
-                results.take(self._computed(inputs, np.flatnonzero(~results.done), cache if keep else None))
-        assert results.encoded
-        return results.encoded
+        cache, count = FeatureCache(self.revision, self.version), len(inputs.keys)
+        done, result = np.zeros(count, dtype=bool), None
+
+        def parts() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            yield from cache.find(inputs.keys)
+            if not done.all():
+                with cache.locked() if keep else contextlib.nullcontext():
+                    yield from cache.find(inputs.keys) if keep else ()
+                    yield from self._computed(inputs, np.flatnonzero(~done), cache if keep else None)
+
+        for indices, rows in parts():
+            # The number of features is known only with the first rows.
+            if result is None:
+                result = Encoded(allocate((count, rows["features"].shape[1])), np.zeros(count, "<u8"), done.copy())
+            for name, array in vars(result).items():
+                array[indices] = rows[name]
+            done[indices] = True
+        assert result
+        return result
 
     def prepare(self, inputs: Inputs, shape: tuple[int, ...] = ()) -> np.ndarray:
         """Return what the model takes: uint8 crops, or token ids that are padded to `shape` or to the longest."""
@@ -157,26 +170,19 @@ class Encoder:
             model.cpu()
 
 
-class _Results:
-    """Collects rows in any order. The number of features is known only with the first."""
-
-    def __init__(self, count: int) -> None:
-        self.done = np.zeros(count, dtype=bool)
-        self.encoded: Encoded | None = None
-
-    def take(self, found: Any) -> None:
-        for indices, rows in found:
-            if self.encoded is None:
-                features = allocate((len(self.done), rows["features"].shape[1]))
-                self.encoded = Encoded(features, np.zeros(len(self.done), "<u8"), np.zeros_like(self.done))
-            for name, array in vars(self.encoded).items():
-                array[indices] = rows[name]
-            self.done[indices] = True
+def same_encoder(ours: Preparation, theirs: Preparation) -> bool:
+    """Whether two runs get the same features of a thing from their pretrained models, or neither has one."""
+    if not (ours.encoder and ours.revision) or ours.revision != theirs.revision:
+        return ours.revision == theirs.revision
+    if ours.encoder_version == theirs.encoder_version:
+        return True
+    first, second = (_loaded(Encoder(ours.encoder, ours.revision, x.encoder_version)).example for x in (ours, theirs))
+    return first.shape == second.shape and torch.allclose(first, second, atol=1e-4)
 
 
 @functools.lru_cache(maxsize=2)
 def _loaded(encoder: Encoder) -> Pretrained:
-    return Pretrained(encoder.name, encoder.revision)
+    return Pretrained(encoder.name, encoder.revision, encoder.version)
 
 
 def _rows(model: Pretrained, things: list[Any], device: torch.device | str) -> np.ndarray:

@@ -18,16 +18,14 @@ from marl.cache import cache_folder
 from marl.data.storage import writing_to
 from marl.notices import log
 
-VERSION = 1
-"""Raise it when the same key would give other features, as after a change to the augmentations."""
 KEY_SIZE = 16
 
 
 class FeatureCache:
     """Maps keys of `KEY_SIZE` bytes to the rows of a structured array."""
 
-    def __init__(self, revision: str) -> None:
-        self.folder = cache_folder() / "features" / f"{revision}-{VERSION}"
+    def __init__(self, revision: str, version: int) -> None:
+        self.folder = cache_folder() / "features" / f"{revision}-{version}"
 
     def find(self, keys: Sequence[bytes]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield, shard by shard, indices into `keys` and the rows stored for them. A damaged shard is deleted."""
@@ -74,7 +72,7 @@ class FeatureCache:
             lock.release()
 
     def _discard(self, path: Path, error: Exception) -> None:
-        log(f"Warning: {path} in the cache is damaged ({type(error).__name__}), so its features are computed again.")
+        log(f"{path} in the cache is damaged ({type(error).__name__}), so its features are computed again.")
         with contextlib.suppress(OSError):
             path.unlink()
 

@@ -29,7 +29,7 @@ class GivenLanguage:
         if not names:
             raise UserError("task.language needs meanings, and these data have no category columns and no labels.")
         try:
-            table = read_table(path)
+            table = read_table(path, refuse_ids=False)
         except UserError as error:
             raise UserError(f"task.language: {error}") from None
         if len(speakers := sorted(set(table.speakers))) > 1:

@@ -16,7 +16,9 @@ def decoding(path: Path) -> Iterator[None]:
     """Turn Pillow's errors into one that names the file."""
     try:
         yield
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{path} is too large. {str(error).partition(',')[0]}. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError) as error:
         raise UserError(f"{path} cannot be read as an image ({type(error).__name__}). Replace or remove it.") from None
 
 
@@ -28,7 +30,8 @@ def open_image(path: Path, content: bytes | None = None, bits: int = 16) -> Imag
     if image.mode.startswith("I;16"):
         if (values := np.asarray(image)).max() >= 2**bits:
             raise UserError(
-                f"{path} has pixels up to {values.max()}, but the run's images had {bits} bits. Rescale it."
+                f"{path} has pixels up to {values.max()}, which need more than {bits} bits. Rescale it, or raise "
+                "task.image_bits."
             )
         return Image.fromarray((values >> (bits - 8)).astype(np.uint8))
     if image.mode in ("I", "F"):

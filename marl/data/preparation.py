@@ -27,6 +27,7 @@ class Preparation:
         offset: for each continuous feature of a table or array.
         mean, scale: for each feature, from the training rows.
         encoder, revision: the pretrained model that gives the features.
+        encoder_version: the `version` of `Pretrained` that pooled them.
         input_shape: of what that model takes, if it is fine-tuned and agents see that in place of features.
         listener: of the listener's data, if it has its own.
     """
@@ -45,6 +46,7 @@ class Preparation:
     text: str | None = None
     encoder: str | None = None
     revision: str | None = None
+    encoder_version: int = 1
     input_shape: tuple[int, ...] = ()
     listener: "Preparation | None" = None
 
@@ -57,11 +59,6 @@ class Preparation:
 
     def to_dict(self) -> dict[str, Any]:
         return TypeAdapter(type(self)).dump_python(self, mode="json", exclude_defaults=True)
-
-    @property
-    def revisions(self) -> tuple[str | None, str | None]:
-        """Of the encoder, and of the listener's own."""
-        return self.revision, self.listener.revision if self.listener else None
 
     def of(self, group: str) -> "Preparation":
         """Return the preparation of what this group sees."""

@@ -1,5 +1,6 @@
 """Pretrained encoders of images and of text, from timm and transformers, each with its own preprocessing."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from marl.errors import UserError, import_extra
 
 PADDING = -1
 """Fills a row of token ids. A tokenizer's own padding token may be missing, or may also occur in the text."""
+VERSION = 2
+"""Raise it when a thing would get other features, as after a change to the pooling or the augmentations."""
 
 
 class Pretrained(nn.Module):
@@ -25,31 +28,35 @@ class Pretrained(nn.Module):
     Args:
         name: a timm, transformers or sentence-transformers model on the Hugging Face Hub, or a folder that holds one.
         revision: a commit on the Hub, or the hash that a local model's files must have. By default, the newest.
+        version: 1 is for runs of release 0.1. It takes the first token of every image model without a pooler, the
+            decoder's states of a model that has one, and no `truncate_dim`.
     """
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, version: int = VERSION) -> None:
         super().__init__()
         files = find_model(name, revision)
         self.name, self.revision = name, files.revision
         self.kind: Kind = files.kind
-        family = _Timm if files.is_timm else _Vision if self.kind == "image" else _Sentences
         # Layers draw initial weights before the stored ones replace them.
         with torch.random.fork_rng(devices=[]):
             try:
-                self.network: _Timm | _Vision | _Sentences = family(files).eval()
-                example = self.prepare([Image.new("RGB", (64, 48))] if self.kind == "image" else ["a"])
+                family = _Vision if self.kind == "image" else _Sentences
+                self.network: _Timm | _Vision | _Sentences = _Timm(files) if files.is_timm else family(files, version)
+                prepared = self.eval().prepare([_example_image()] if self.kind == "image" else ["a small example"])
                 with torch.no_grad():
-                    self.n_features: int = self(example).shape[1]
+                    self.example, again = self(prepared), self(prepared)
             except UserError:
                 raise
             except Exception as error:  # Each architecture, and safetensors, fails in its own way.
-                raise UserError(
-                    f"{name} cannot be loaded as an encoder ({type(error).__name__}: {str(error).splitlines()[:1]}). "
-                    f"If its files in {files.folder} are damaged, fetch them again. Models that need code of their "
-                    "own are not supported."
-                ) from None
+                cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                fix = "Choose another model. Those that need code of their own are not supported"
+                if type(error).__name__ == "SafetensorError":
+                    fix = f"Its files in {files.folder} are damaged, so fetch them again"
+                raise UserError(f"{name} cannot be loaded as an encoder ({cause}). {fix}.") from None
+        if not torch.allclose(self.example, again, atol=1e-5, equal_nan=True):
+            raise UserError(f"{name} gives one input other features at each call. Choose another model.")
+        self.n_features: int = self.example.shape[1]
         self.max_tokens = self.network.max_tokens if isinstance(self.network, _Sentences) else None
-        self.eval()
 
     def prepare(self, things: Sequence[Any]) -> Tensor:
         """Resize and crop images to uint8 `[n, height, width, 3]`, or tokenise texts to int64 `[n, token]`.
@@ -91,11 +98,10 @@ class _Timm(nn.Module):
     def __init__(self, files: ModelFiles) -> None:
         super().__init__()
         timm = import_extra("timm", "encoders")
-        self.model = timm.create_model(f"local-dir:{files.folder}", pretrained=False)
-        # timm itself may unpickle a file in the folder.
-        self.model.load_state_dict(
-            import_extra("safetensors.torch", "encoders").load_file(files.folder / "model.safetensors")
-        )
+        # timm prefers this file to any other, which it would unpickle.
+        if not (files.folder / "model.safetensors").is_file():
+            raise UserError(f"{files.name} lacks model.safetensors. Save it with timm's save_for_hf.")
+        self.model = timm.create_model(f"local-dir:{files.folder}", pretrained=True)
         self.model.reset_classifier(0)
         config = timm.data.resolve_model_data_config(self.model)
         self.crop = timm.data.create_transform(**config, normalize=False)
@@ -106,19 +112,24 @@ class _Timm(nn.Module):
 
 
 class _Vision(nn.Module):
-    """The pooled output of a transformers image model, or its class token if it has no trained pooler."""
+    """The pooled output of a transformers image model. Without a trained pooler, its class token or else the mean."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, version: int) -> None:
         super().__init__()
-        self.model = _transformer(files)
+        self.model = _transformer(files, "AutoModel")
+        names = [name for name, _ in self.model.named_parameters()]
+        self.first_token = version == 1 or any("cls_token" in name or "class_embedding" in name for name in names)
+        # A masked autoencoder hides and shuffles patches even in evaluation mode, by the noise that it is given.
+        self.shuffles = "noise" in inspect.signature(self.model.forward).parameters
+        if self.shuffles:
+            self.model.config.mask_ratio = 0.0
         processors = import_extra("transformers", "encoders").AutoImageProcessor
-        own = self.processor = processors.from_pretrained(files.folder, trust_remote_code=False)
-        statistics = (own.image_mean, own.image_std) if getattr(own, "do_normalize", False) else (0.0, 1.0)
-        self.normalise = _Normalise(own.rescale_factor if own.do_rescale else 1.0, *statistics)
+        steps = self.processor = processors.from_pretrained(files.folder, trust_remote_code=False)
+        statistics = (steps.image_mean, steps.image_std) if getattr(steps, "do_normalize", False) else (0.0, 1.0)
+        self.normalise = _Normalise(steps.rescale_factor if steps.do_rescale else 1.0, *statistics)
         # Some processors have further steps, which the division into `crop` and `normalise` would lose.
-        example = Image.merge("RGB", [Image.linear_gradient("L").rotate(90 * turns) for turns in range(3)])
-        whole = own(example, return_tensors="pt")["pixel_values"]
-        if not torch.allclose(self.normalise(self.crop(example).permute(1, 2, 0)[None]), whole, atol=0.02):
+        whole = steps(_example_image(), return_tensors="pt")["pixel_values"]
+        if not torch.allclose(self.normalise(self.crop(_example_image()).permute(1, 2, 0)[None]), whole, atol=0.02):
             raise UserError(f"The image processor of {files.name} is not supported. Try timm's version of the model.")
 
     def crop(self, image: Image.Image) -> Tensor:
@@ -126,40 +137,55 @@ class _Vision(nn.Module):
         return pixels[0].float().round().clamp(0, 255).to(torch.uint8)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        output = self.model(pixel_values=self.normalise(pixels))
-        pooled = getattr(output, "pooler_output", None)
-        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        order = {}
+        if self.shuffles:
+            patches = torch.arange(self.model.embeddings.patch_embeddings.num_patches, device=pixels.device)
+            order["noise"] = patches.float().expand(pixels.shape[0], -1)
+        output = self.model(pixel_values=self.normalise(pixels), **order)
+        if (pooled := getattr(output, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        hidden = output.last_hidden_state  # [n, token, feature] or [n, feature, height, width]
+        if self.first_token:
+            return hidden[:, 0]
+        return hidden.mean(1) if hidden.ndim == 3 else hidden.mean((2, 3))
 
 
 class _Sentences(nn.Module):
     """Token embeddings, pooled and normalised as the sentence-transformers files say. Without those, their mean."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, version: int) -> None:
         super().__init__()
+        general = files.settings("config_sentence_transformers.json")
         steps = {step["type"].rpartition(".")[2]: step["path"] for step in files.settings("modules.json")}
         pooling = files.settings(f"{steps['Pooling']}/config.json") if "Pooling" in steps else {"pooling_mode": "mean"}
         modes = [key.split("_", 2)[2] for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
         self.pooling = pooling.get("pooling_mode") or "+".join(modes).removesuffix("s").removesuffix("_token")
         unsupported = sorted(set(steps) - {"Transformer", "Pooling", "Normalize"})
-        unsupported += [f"{self.pooling} pooling"] * (self.pooling not in ("mean", "cls"))
-        unsupported += ["a prompt"] * bool(
-            files.settings("config_sentence_transformers.json").get("default_prompt_name")
-        )
+        if self.pooling not in ("mean", "cls"):
+            unsupported.append(f"{self.pooling} pooling")
+        if general.get("default_prompt_name"):
+            unsupported.append("a prompt")
         if unsupported:
             raise UserError(
                 f"{files.name} uses {' and '.join(unsupported)}, which is not supported. Choose another model, or save "
                 "its embeddings as a .npy file and give that as task.path."
             )
         self.unit_length = "Normalize" in steps
-        self.model = _transformer(files)
+        # A T5 is often saved without its decoder.
+        t5 = files.settings("config.json").get("model_type") in ("t5", "mt5", "umt5")
+        self.model = _transformer(files, "AutoModelForTextEncoding" if t5 else "AutoModel")
+        if self.model.config.is_encoder_decoder and version > 1:
+            self.model = self.model.get_encoder()
+        self.width = general.get("truncate_dim") if version > 1 else None
         if hasattr(self.model, "pooler"):
             self.model.pooler = None
         tokenizers = import_extra("transformers", "encoders").AutoTokenizer
         self.tokenizer = tokenizers.from_pretrained(files.folder, trust_remote_code=False)
-        own = files.settings("sentence_bert_config.json")
+        settings = files.settings("sentence_bert_config.json")
         positions = getattr(self.model.config, "max_position_embeddings", 512)
-        self.max_tokens: int = own.get("max_seq_length") or min(self.tokenizer.model_max_length, positions)
-        self.lower_case = bool(own.get("do_lower_case"))
+        positions = positions if positions > 0 else 512
+        self.max_tokens: int = settings.get("max_seq_length") or min(self.tokenizer.model_max_length, positions)
+        self.lower_case = bool(settings.get("do_lower_case"))
 
     def tokenise(self, texts: Sequence[str]) -> Tensor:
         texts = [text.strip().lower() if self.lower_case else text.strip() for text in texts]
@@ -172,10 +198,14 @@ class _Sentences(nn.Module):
         hidden = self.model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
         mean = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
         pooled = hidden[:, 0] if self.pooling == "cls" else mean
-        return nn.functional.normalize(pooled, dim=1) if self.unit_length else pooled
+        return (nn.functional.normalize(pooled, dim=1) if self.unit_length else pooled)[:, : self.width]
 
 
-def _transformer(files: ModelFiles) -> Any:
+def _example_image() -> Image.Image:
+    return Image.merge("RGB", [Image.linear_gradient("L").rotate(90 * turns) for turns in range(3)])
+
+
+def _transformer(files: ModelFiles, loader: str) -> Any:
     """Load a transformers model in float32, and refuse it if any weight in use would be random."""
     transformers = import_extra("transformers", "encoders")
     logging = transformers.logging
@@ -184,7 +214,7 @@ def _transformer(files: ModelFiles) -> Any:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        model, report = transformers.AutoModel.from_pretrained(
+        model, report = getattr(transformers, loader).from_pretrained(
             files.folder, trust_remote_code=False, use_safetensors=True, dtype=torch.float32, output_loading_info=True
         )
     finally:

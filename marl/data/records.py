@@ -21,9 +21,10 @@ def data_identity(record: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def same_data(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> bool:
     # A fingerprint is of the features less their offsets, so it misses a column that was shifted as a whole.
-    made = [own["preparation"] for own in (first, second) if own and has_preparation(own)]
-    offsets = [(own.get("offset"), own.get("listener", {}).get("offset")) for own in made]
-    return data_identity(first) == data_identity(second) and all(offset == offsets[0] for offset in offsets)
+    # Of images, it misses which subfolders were taken as the classes.
+    made = [record["preparation"] for record in (first, second) if record and has_preparation(record)]
+    rest = [(x.get("offset"), x.get("listener", {}).get("offset"), x.get("labels")) for x in made]
+    return data_identity(first) == data_identity(second) and all(x == rest[0] for x in rest)
 
 
 def file_changes(

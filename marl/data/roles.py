@@ -1,117 +1,157 @@
-"""What each column of a table is for: as the user says, or else as its name and cells suggest."""
+"""Decide what each column of a table is for. The user's keys decide, or else the cells where they leave no doubt."""
 
-import itertools
+import functools
 import re
+import shlex
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from marl.data.cells import BLANK, MISSING, NUMBER, tidy, value_of
 from marl.data.columns import numbers_in
-from marl.data.sheet import Column, Layout, Sheet
+from marl.data.dataset import MAX_FEATURES, listed
+from marl.data.image_folders import SUFFIXES
+from marl.data.preparation import Preparation
+from marl.data.sheet import Column, Sheet, TableKeys
 from marl.errors import UserError, unknown
 
 MAX_WHOLE_VALUES = 20
 """A column of whole numbers with more values than this is continuous, unless the user says otherwise."""
 MIN_ROWS_FOR_IDS = 10
 """In a shorter table, an attribute may well differ in every row."""
+UNNAMED = ("", "unnamed: 0")
+"""What pandas and R call their index, and what pandas calls it once it has read that."""
 
-_FORMATTED_NUMBER = re.compile(r"[-+(]?[$€£]? ?-?\d[\d.,' \u2019]*[%$€£)]?")
-_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?((?:[^\W\d_]|°)[^\d ]{0,9})")
-_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|uuid|idx|no|nr)\.?|id[ _.-].*|index|key|#|unnamed: 0)|.*[a-z]I[Dd]")
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The user's word on a table. With `continuous` as None, the cells decide."""
-
-    id: str | None = None
-    label: str | None = None
-    ignored: tuple[str, ...] = ()
-    continuous: tuple[str, ...] | None = None
-    categories: tuple[str, ...] = ()
-    layout: Layout = Layout()  # noqa: RUF009 (It is a tuple.)
-    text: str | None = None
+_FORMATTED_NUMBER = re.compile(r"[-+(\u2212]?[$€£]? ?-?\d[\d.,' \u2019]*[%$€£)]?")
+_WITH_UNIT = re.compile(r"[-+\u2212]?(\d[\d.,]*) ?((?:[^\W\d_]|°)[^\d ]{0,9})")
+_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|uuid|idx|no|nr)\.?|id[ _.-].*|index|key|#)|.*[a-z]I[Dd]")
 
 
 def find_name(what: str, wanted: str, names: Sequence[str]) -> str:
-    """The name as the file spells it."""
+    """Return the name as the file spells it."""
     for name in names:
         if name.casefold() == tidy(wanted).casefold():
             return name
     raise unknown(what, wanted, names)
 
 
-def given_roles(names: Sequence[str], options: Columns) -> dict[str, str]:
+def given_roles(names: Sequence[str], keys: TableKeys) -> dict[str, str]:
     roles: dict[str, str] = {}
-    for key, role, wanted in (
-        ("id_column", "id", [options.id] if options.id else []),
-        ("label_column", "label", [options.label] if options.label else []),
-        ("ignore_columns", "ignored", options.ignored),
-        ("continuous_columns", "continuous", options.continuous or ()),
-        ("category_columns", "category", options.categories),
+    for key, role in (
+        ("id_column", "id"),
+        ("label_column", "label"),
+        ("ignore_columns", "ignored"),
+        ("continuous_columns", "continuous"),
+        ("category_columns", "category"),
     ):
-        for name in (find_name(f"column in task.{key}:", name, names) for name in wanted):
+        wanted = getattr(keys, key) or ()
+        for spelled in [wanted] if isinstance(wanted, str) else wanted:
+            name = find_name(f"column in task.{key}:", spelled, names)
             if roles.setdefault(name, role) != role and (roles[name], role) != ("label", "category"):
                 raise UserError(f"The column '{name}' is given as both {roles[name]} and {role}. Choose one.")
     return roles
 
 
-def guessed_role(column: Column, sheet: Sheet, options: Columns, has_id: bool, things: int) -> str:
+def trained_roles(names: Sequence[str], keys: TableKeys, like: Preparation) -> dict[str, str]:
+    """Return the roles that the columns had in a run's data. The keys may name another id or label."""
+    given = given_roles(names, keys)
+    trained = {name.casefold(): "category" if values else "continuous" for name, values in like.columns}
+    for name, role in given.items():
+        if trained.get(name.casefold(), role) != role:
+            raise UserError(
+                f"The run was trained with '{name}' as {trained[name.casefold()]}, so it cannot be {role} now. Leave "
+                "it out of the task's column keys."
+            )
+    for role, column in (("id", like.id), ("label", like.label)):
+        if (chosen := next((name for name in given if given[name] == role), column)) is not None:
+            trained[chosen.casefold()] = role
+    return {name: trained[name.casefold()] for name in names if name.casefold() in trained}
+
+
+def names_rows(column: Column) -> bool:
+    """Whether the column is called id, or holds the names of image files."""
+    return column.name.casefold() == "id" or all(cell.lower().endswith(SUFFIXES) for cell in column.cells)
+
+
+def all_roles(columns: Mapping[str, Column], sheet: Sheet, keys: TableKeys) -> dict[str, str]:
+    """Return `id`, `label`, `category`, `continuous`, or why it is left out, for each column."""
+    names, doubtful = list(columns), []
+    roles = given_roles(names, keys)
+    things = functools.cache(lambda: len(set(sheet.rows)))
+    # An index comes last, so that a column called id is the id. Words come first, as they may exceed a limit.
+    order = {name: (name.casefold() in UNNAMED, bool(NUMBER.fullmatch(x.cells[0]))) for name, x in columns.items()}
+    for name, column in sorted(columns.items(), key=lambda item: order[item[0]]):
+        if name in roles:
+            continue
+        counts = Counter(column.cells)
+        if all(value_of(cell) == value_of(column.cells[0]) for cell in counts):
+            roles[name] = "left out, as it is the same in every row"
+        elif len(columns) > 1 and (name.casefold() in UNNAMED or names_rows(column)):
+            roles[name] = "left out, as it is a further id" if "id" in roles.values() else "id"
+        else:
+            numeric = _is_numeric(counts)
+            if _could_be_id(column, list(counts), numeric, names, things):
+                doubtful.append(name)
+            elif len(counts) > MAX_FEATURES and not numeric:
+                raise UserError(
+                    f"The column '{name}' of {sheet.path} has {len(counts):,} values. Each is a feature, and the limit "
+                    f"is {MAX_FEATURES:,} features. Add it to task.ignore_columns, or name it as task.id_column."
+                )
+            roles[name] = "continuous" if numeric and keys.continuous_columns is None else "category"
+    for name in [name for name, role in roles.items() if role == "continuous" and keys.continuous_columns is None]:
+        values = np.unique(numbers_in(columns[name], sheet.separator))
+        if len(values) <= MAX_WHOLE_VALUES and (values == values.round()).all():
+            roles[name] = "category"
+    if doubtful:
+        raise _doubt(columns[doubtful[0]], roles)
+    return roles
+
+
+def _is_numeric(counts: Counter[str]) -> bool:
+    """Whether most cells are numbers. Those with a unit count too, unless they make a fair category, as '4 legs' do."""
+    balance, measures = 0, {}
+    for cell, count in counts.items():
+        if NUMBER.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell):
+            balance += count
+        elif match := _WITH_UNIT.fullmatch(cell):
+            measures[match[1], match[2]] = count
+        elif not (BLANK.fullmatch(cell) or MISSING.fullmatch(cell)):
+            balance -= count
+    few = len(measures) <= MAX_WHOLE_VALUES and all(number.isdecimal() for number, _ in measures)
+    if few or len({unit for _, unit in measures}) > 3:
+        return balance > sum(measures.values())
+    return balance + sum(measures.values()) > 0
+
+
+def _could_be_id(column: Column, values: list[str], numeric: bool, names: list[str], things: Callable[[], int]) -> bool:
     """`things` counts the table's different rows."""
-    cells, old = column.cells, options.layout.old
-    if len({value_of(cell) for cell in set(cells)}) == 1:
-        return "left out, as it is the same in every row"
-    spellings = Counter(cell.replace("\u2212", "-") for cell in cells)
-    n_numbers = sum(n for cell, n in spellings.items() if NUMBER.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell))
-    n_blanks = 0 if old else sum(n for cell, n in spellings.items() if BLANK.fullmatch(cell) or MISSING.fullmatch(cell))
-    numeric, named = 2 * n_numbers > len(cells) - n_blanks, [own for own in sheet.columns if any(own.cells)]
-    if not (old or numeric or _ID_NAME.fullmatch(column.name)):
-        _require_no_units(column, list(spellings), things)
-    is_id = _was_id(column, numeric) if old else _is_id(column, numeric, things, column is named[0] and not has_id)
-    if is_id and len(named) > 1:
-        return "left out, as it names rows as an id does" if has_id else "id"
-    if not numeric or options.continuous is not None:
-        return "category"
-    values = np.unique(numbers_in(column, sheet.separator))
-    return "category" if len(values) <= MAX_WHOLE_VALUES and (values == values.round()).all() else "continuous"
-
-
-def _is_id(column: Column, numeric: bool, things: int, first: bool) -> bool:
-    name, values = column.name, list(dict.fromkeys(column.cells))
-    if name.casefold() in ("", "id"):
-        return True
-    whole = all(value.isdecimal() and len(value) < 100 for value in values)
-    if len(values) < MIN_ROWS_FOR_IDS or (numeric and not whole):
+    if len(values) < MIN_ROWS_FOR_IDS or (numeric and not all(x.isdecimal() and len(x) < 100 for x in values)):
         return False
-    if len(values) < 0.9 * things:
-        return 2 * len(values) > things and bool(_ID_NAME.fullmatch(name))
-    if not numeric or _ID_NAME.fullmatch(name) or name.casefold().endswith("id"):
+    if len(names) == 1:  # It is all that agents could see, which is right unless it holds sentences.
+        return 2 * sum(len(value.split()) > 3 for value in values) > len(values)
+    if _ID_NAME.fullmatch(column.name):
         return True
-    numbers = [int(value) for value in values]
-    steps = {after - before for before, after in itertools.pairwise(numbers)}
-    padded = any(value != "0" and value.startswith("0") for value in values)
-    return padded or steps == {1} or (first and (min(steps) > 0 or max(numbers) - min(numbers) < 2 * len(numbers)))
-
-
-def _was_id(column: Column, numeric: bool) -> bool:
-    """The rule of release 0.1."""
-    cells = column.cells
-    if len(set(cells)) < len(cells):
+    if len(values) < 0.9 * things():
         return False
-    counts_up = all(map(str.isdecimal, cells)) and bool((np.diff([int(cell) for cell in cells]) == 1).all())
-    return column.name.casefold() in ("", "id") or (len(cells) >= MIN_ROWS_FOR_IDS and (counts_up or not numeric))
+    if not numeric or column.name == names[0] or column.name.casefold().endswith("id"):
+        return True
+    numbers = list(map(int, values))
+    return max(numbers) - min(numbers) < 2 * len(numbers) or any(x[0] == "0" and x != "0" for x in values)
 
 
-def _require_no_units(column: Column, values: Sequence[str], things: int) -> None:
-    """A few values such as '4 legs' make a fair category. Many would lose their order, or be taken for ids."""
-    measures = [match for value in values if (match := _WITH_UNIT.fullmatch(value))]
-    many = len(values) > MAX_WHOLE_VALUES or len(values) >= max(MIN_ROWS_FOR_IDS, things / 2)
-    if many and 2 * len(measures) > len(values) and len({match[1] for match in measures}) <= 3:
-        raise column.error(
-            next(cell for cell in column.cells if _WITH_UNIT.fullmatch(cell.replace("\u2212", "-"))),
-            f"is {measures[0][0]!r}, a number with a unit. Move the unit into the column's name, or name the column "
-            "in task.category_columns, task.id_column or task.ignore_columns",
-        )
+def _doubt(column: Column, roles: Mapping[str, str]) -> UserError:
+    def quoted(name: str) -> str:
+        return name if re.fullmatch(r"\w+", name) else f'"{name}"'
+
+    measures = ",".join(quoted(name) for name in sorted(roles) if roles[name] == "continuous")
+    fix = "If it holds texts, set task.text_column and task.encoder; if categories, task.category_columns."
+    if roles[column.name] == "continuous":
+        fix = f"If it is a measure, set {shlex.quote(f'task.continuous_columns=[{measures}]')}."
+    elif column.cells[0].isdecimal():
+        fix = "If agents are to see it, name it in task.category_columns or task.continuous_columns."
+    return UserError(
+        f"{column.path}: it is unclear whether the column '{column.name}' ({listed(column.cells[:4], 3)[:120]}) names "
+        f"the rows or describes them. If it names them, set {shlex.quote(f'task.id_column={quoted(column.name)}')} "
+        f"or, if there is an id already, add it to task.ignore_columns. {fix}"
+    )

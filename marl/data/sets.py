@@ -1,6 +1,7 @@
 """A user's instances: sets of items, `[item, feature]` each, which may differ in size."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +15,10 @@ from marl.data.arrays import load_arrays
 from marl.data.dataset import MAX_NUMBERS, listed
 from marl.data.seen import digests_of
 from marl.errors import UserError
+from marl.specs.picks import picks
 
 Arrays = Literal["instances", "features"]
+MAX_INSTANCES = 10_000_000
 MAX_YIELDED = 200_000
 MAX_FEATURE_ARRAYS = 6
 """As instances, so few could not be split."""
@@ -49,10 +52,10 @@ class Sets:
             raise UserError(f"Instances must be an array or a list of arrays, got {type(instances).__name__}.")
         if getattr(instances, "ndim", 1) == 0 or not len(instances):
             raise UserError(f"There are no instances. {_SHAPE}")
+        _require_room(getattr(instances, "shape", (len(instances),)))
         sets = [_checked(i, instance) for i, instance in enumerate(instances)]
         size, features = np.array([len(own) for own in sets]), sets[0].shape[1]
-        if len(sets) * size.max() * features > MAX_NUMBERS:
-            raise UserError(f"The instances have more than {MAX_NUMBERS:,} numbers with their padding. Use fewer.")
+        _require_room((len(sets), size.max(), features))
         items = np.zeros((len(sets), size.max(), features), dtype=np.float32)
         for i, own in enumerate(sets):
             if own.shape[1] != features:
@@ -75,7 +78,7 @@ class Sets:
         """
         if not path.is_file() or path.suffix.lower() not in (".npy", ".npz"):
             raise UserError(f"{path} is no .npy or .npz file. Save instances with np.save or np.savez.")
-        stored = load_arrays(path)
+        stored = load_arrays(path, _require_room)
         try:
             if len(stored) < 2 or (arrays or _kind(stored)) == "instances":
                 return cls.of(next(iter(stored.values())) if len(stored) == 1 else list(stored.values()))
@@ -87,6 +90,16 @@ class Sets:
             return replace(cls.of(np.dstack(parts)), names=tuple(order or stored))
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
+
+
+def _require_room(shape: Sequence[int]) -> None:
+    if len(shape) == 3 and shape[1]:
+        picks(int(shape[1]), 1)  # Refuses too many items.
+    if math.prod(shape) > MAX_NUMBERS or shape[0] > MAX_INSTANCES:
+        raise UserError(
+            f"The instances have shape {list(map(int, shape))} with their padding. The limits are {MAX_INSTANCES:,} "
+            f"instances and {MAX_NUMBERS:,} numbers. Use fewer."
+        )
 
 
 def _kind(stored: Mapping[str, np.ndarray]) -> Arrays:

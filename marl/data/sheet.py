@@ -1,36 +1,54 @@
-"""From a text file, as a person or a spreadsheet saved it, to columns of cells. It must not import torch."""
+"""Read a table, as a person or a spreadsheet saved it, into columns of cells. It must not import torch.
+
+The `csv` module splits the rows. pandas would fill a short row with empty cells, and does not tell a row's line.
+"""
 
 import contextlib
 import csv
+import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from marl.data.cells import NUMBER, tidy
-from marl.data.text_files import Limits, is_workbook, read_lines
+from marl.data.text_files import MAX_COLUMNS, Limits, is_workbook, read_lines
 from marl.errors import UserError
 
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces"}
 Separator = Literal["commas", "tabs", "semicolons", "bars", "spaces"]
+Header = bool | Literal["comment"]
 SAMPLE = 200
 """The separator and the header are found from this many rows."""
 
-Row = tuple[int, list[str]]
-"""A line number and its cells."""
+Row = tuple[str, ...]
+Sample = dict[int, list[str]]
+"""The first rows of a file, by line number."""
 
 
-class Layout(NamedTuple):
-    """The user's word on the file. None leaves it to the cells."""
+@dataclass(frozen=True, kw_only=True)
+class TableKeys:
+    """What the user says of a table, under the names of the task's keys. None leaves it to the cells.
 
-    header: bool | None = None
+    `comments` and `repeated_headers`, which say whether those are skipped, are for the migration of stored runs.
+    """
+
+    header: Header | None = None
     separator: Separator | None = None
     sheet: str | None = None
-    old: bool = False
-    """As release 0.1 did: no comments, and no spaces between cells."""
+    quotes: bool | None = None
+    totals: bool | None = None
+    id_column: str | None = None
+    label_column: str | None = None
+    ignore_columns: tuple[str, ...] | None = None
+    continuous_columns: tuple[str, ...] | None = None
+    category_columns: tuple[str, ...] | None = None
+    text_column: str | None = None
+    comments: bool = True
+    repeated_headers: bool = False
 
 
 class Required(NamedTuple):
@@ -44,8 +62,8 @@ class Required(NamedTuple):
 class Column:
     path: Path | str
     name: str
-    cells: list[str]
-    lines: list[int]
+    cells: Sequence[str]
+    lines: Sequence[int]
     unit: str = "line"
 
     def error(self, cell: str, problem: str) -> UserError:
@@ -55,159 +73,180 @@ class Column:
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table's cells. The names of its columns may be empty, or repeat."""
+
     path: Path
     separator: str
-    columns: list[Column]
-    """Names may be empty, or repeat."""
+    names: Row
     header_line: int
+    rows: list[Row]
     lines: list[int]
     notes: list[str]
 
+    @functools.cached_property
+    def columns(self) -> list[Column]:
+        cells = list(itertools.chain.from_iterable(self.rows))
+        return [Column(self.path, name, cells[i :: len(self.names)], self.lines) for i, name in enumerate(self.names)]
+
 
 def read_sheet(
-    path: Path,
-    limits: Limits,
-    clean: Callable[[str], str],
-    required: Required | None = None,
-    layout: Layout | None = None,
+    path: Path, limits: Limits, clean: Callable[[str], str], keys: TableKeys, required: Required | None = None
 ) -> Sheet:
-    """Every cell passes through `clean`. Titles, comments, empty rows and repeats of the header are skipped."""
-    layout = layout or Layout()
-    text, notes = read_lines(path, limits, layout.sheet)
-    marks = [mark for mark, name in SEPARATORS.items() if name == layout.separator] or list(SEPARATORS)
-    marks = [","] if is_workbook(path) else [mark for mark in marks if mark != " " or not (required or layout.old)]
-    if not layout.old:
-        text, comments = _without_comments(text, marks, layout.header)
-        notes += [f"comment lines skipped: {comments}"] * (comments > 0)
-    samples = {separator: _sample(text, separator) for separator in marks}
-    separator, header_line = _by_name(path, samples, required) if required else _by_shape(path, samples)
-    header: list[str] = []
-    rows: list[list[str]] = []
-    lines, titles = [], 0
-    for line, cells in _rows(path, text, separator, clean):
-        if not header and line >= header_line and layout.header is False:
-            header = [f"column_{i + 1}" if any(cells[i:]) else "" for i in range(len(cells))]
-        if line < header_line:
-            titles += 1
-        elif not header:
-            header = cells
-        elif any(cells[len(header) :]) or any(header[len(cells) :]):
-            raise UserError(
-                f"{path}, line {line} has {len(cells)} cells, but {'the header on ' * (layout.header is not False)}"
-                f"line {header_line} has {len(header)}. "
-                f"Give every row a cell for each column, quote cells that contain {SEPARATORS[separator]}, and "
-                "delete titles, notes and totals."
-            )
-        elif len(rows) == limits.rows:
-            raise UserError(f"{path} has over {limits.rows:,} rows, which is the limit for a table. {limits.fix}")
-        else:
-            rows.append(cells + [""] * (len(header) - len(cells)))
-            lines.append(line)
-    kept = [i for i, row in enumerate(rows) if row != header]
-    repeats = len(rows) - len(kept)
-    # If each name is also a value of its column, a row like the header is a thing.
-    if layout.header and repeats and like_data(header, [rows[i] for i in kept]) == header:
-        repeats = 0
-    elif repeats:
-        rows, lines = [rows[i] for i in kept], [lines[i] for i in kept]
-    if not rows:
-        raise UserError(f"{path} has no rows of data. It needs a line of column names, then a line for each row.")
-    notes += ["cells are separated by spaces"] * (separator == " ")
-    notes += [f"title lines skipped above the header: {titles}"] * (titles > 0)
-    notes += [f"repeats of the header skipped: {repeats}"] * (repeats > 0)
-    columns = [Column(path, name, [row[i] for row in rows], lines) for i, name in enumerate(header)]
-    return Sheet(path, separator, columns, header_line, lines, notes)
-
-
-def like_data(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """The names that are numbers, or values of their own columns."""
-    return [
-        name
-        for i, name in enumerate(header)
-        if NUMBER.fullmatch(name) or (name and any(len(row) > i and row[i] == name for row in rows))
-    ]
-
-
-def _without_comments(text: list[str], marks: Sequence[str], header: bool | None) -> tuple[list[str], int]:
-    """Empties the lines at the top that start with '# '. The last is the header if data follow, as NumPy writes it."""
-    top = list(itertools.takewhile(lambda line: re.match(r"#[ #\n]|\s*$", line), text))
-    comments = [i for i, line in enumerate(top) if line.strip()]
-    if not comments:
-        return text, 0
-    body, last = ["\n"] * len(top) + text[len(top) :], top[comments[-1]].lstrip("# ")
-    for mark in marks if header is not False else ():
-        names, rows = _sample([last], mark), [cells for _, cells in _sample(body, mark)]
-        if names and rows and 1 < len(names[0][1]) == len(rows[0]) <= 2 * len(like_data(rows[0], rows[1:])):
-            body[comments[-1]] = last
-            return body, len(comments) - 1
-    return body, len(comments)
-
-
-def _records(text: list[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
-    """The first and last line of each row, and its cells."""
-    lines = (line.strip() + "\n" for line in text) if separator == " " else text
-    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
-    for cells in reader:
-        yield first, reader.line_num, cells
-        first = reader.line_num + 1
-
-
-def _sample(text: list[str], separator: str) -> list[Row]:
-    rows = ((line, list(map(tidy, cells))) for line, _, cells in _records(text, separator))
-    sample: list[Row] = []
-    # With the wrong separator a cell may outgrow csv's limit. With the right one, `_rows` reports it.
-    with contextlib.suppress(csv.Error):
-        sample.extend(itertools.islice((row for row in rows if any(row[1])), SAMPLE))
-    return sample
-
-
-def _rows(path: Path, text: list[str], separator: str, clean: Callable[[str], str]) -> Iterator[Row]:
-    line = 1
-    try:
-        for _, last, raw in _records(text, separator):
-            # A stray quote swallows the rows below it. Strict parsing of every row would refuse `"a" ,b` too.
-            if broken := [cell for cell in raw if "\n" in cell]:
-                list(csv.reader(text[line - 1 : last], delimiter=separator, skipinitialspace=True, strict=True))
-                if any(cell.count(separator) == cell.count("\n") * (len(raw) - 1) > 1 for cell in broken):
-                    raise csv.Error("a quoted cell runs on over whole rows")
-            if any(cells := list(map(clean, raw))):
-                yield line, cells
-            line = last + 1
-    except csv.Error as error:
-        raise UserError(f'{path}, line {line}: {error}. Close the quote (") or remove it.') from None
-
-
-def _by_name(path: Path, samples: dict[str, list[Row]], required: Required) -> tuple[str, int]:
-    """The separator and the line of the header. The name alone on a line may be a title, so that comes last."""
-    found = [
-        (sum(map(bool, cells)) == 1, line, -len(cells), list(SEPARATORS).index(separator), separator)
-        for separator, rows in samples.items()
-        for line, cells in rows
-        if any(map(required.matches, cells))
-    ]
-    if not found:
+    """Pass every cell through `clean`. Titles, comments, empty rows and repeats of the header are skipped."""
+    text = read_lines(path, limits, keys.sheet)
+    marks = [mark for mark, name in SEPARATORS.items() if name == keys.separator]
+    marks = [","] if is_workbook(path) else marks or [mark for mark in SEPARATORS if mark != " " or not required]
+    if any(
+        len(line.split(mark.strip(" ") or None, MAX_COLUMNS)) > MAX_COLUMNS for line in text[:SAMPLE] for mark in marks
+    ):
+        raise limits.exceeded(path, f"{MAX_COLUMNS:,} columns")
+    top = itertools.takewhile(lambda line: re.match(r"#[ #\n]|\s*$", line), text if keys.comments else ())
+    comment_line, comment = 0, ""
+    for number, line in enumerate(top, 1):
+        if line.strip():
+            comment_line, comment, text[number - 1] = number, line.lstrip("# "), "\n"
+    found = _by_name(text, marks, required) if required else None
+    if comment and (keys.header == "comment" or (required and not found)):
+        text[comment_line - 1], comment = comment, ""
+        found = _by_name(text, marks, required) if required else None
+    if required and not found:
         raise UserError(
             f"{path} has no header with a '{required.name}' column in its first {SAMPLE} rows. It must be UTF-8 text "
             f"with a header such as colour,shape,{required.name}, and commas, semicolons, tabs or bars between cells."
         )
-    _, line, *_, separator = min(found)
-    return separator, line
+    separator, start = found or _by_shape(path, text, marks)
+    quotes = keys.quotes
+    # Sentences between tabs are written without quoting, and a quotation may run over several of them.
+    if quotes is None and keys.text_column and separator == "\t" and _is_regular(text[start - 1 :], separator):
+        quotes = False
+    rows, lines = _rows(path, text, start, separator, quotes, clean, limits)
+    notes = [f"lines skipped above the table: {start - 1}"] if start > 1 else []
+    commented = tuple(map(clean, next(_reader([comment], separator), ())))
+    if not rows:
+        names: Row = ()
+    elif keys.header is False:
+        names = tuple(f"column_{i + 1}" if any(rows[0][i:]) else "" for i in range(len(rows[0])))
+    elif keys.header is None and len(commented) == len(rows[0]) > 1 and _is_data(rows):
+        names, start = commented, comment_line
+    else:
+        names, rows, lines = rows[0], rows[1:], lines[1:]
+    kept = [i for i, row in enumerate(rows) if row != names]
+    # If each name is also a value of its column, a row like the header is a thing.
+    doubtful = keys.header and not keys.repeated_headers and len(kept) < len(rows)
+    if len(kept) < len(rows) and not (doubtful and like_data(names, [rows[i] for i in kept]) == list(names)):
+        notes.append(f"repeats of the header skipped: {len(rows) - len(kept)}")
+        rows, lines = [rows[i] for i in kept], [lines[i] for i in kept]
+    if not rows:
+        raise UserError(f"{path} has no rows of data. It needs a line of column names, then a line for each row.")
+    return Sheet(path, separator, names, start, rows, lines, notes)
 
 
-def _by_shape(path: Path, samples: dict[str, list[Row]]) -> tuple[str, int]:
-    """The separator that cuts most lines into equally many cells, and the line of the header.
+def like_data(row: Sequence[str], others: Sequence[Row]) -> list[str]:
+    """Return the cells of a row that are numbers, or that the other rows have in the same column."""
+    return [
+        cell
+        for i, cell in enumerate(row)
+        if NUMBER.fullmatch(cell.replace(",", ".")) or (cell and any(other[i] == cell for other in others[:10_000]))
+    ]
+
+
+def _is_data(rows: list[Row]) -> bool:
+    """Whether the first row cannot be a header. A whole number that its column lacks could be a name, as a year is."""
+    first, others = rows[0], rows[1:SAMPLE]
+    years = [cell for i, cell in enumerate(first) if cell.isdecimal() and all(row[i] != cell for row in others)]
+    return 2 * (len(like_data(first, [row for row in others if row != first])) - len(years)) >= len(first)
+
+
+def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:
+    lines = (line.strip() + "\n" for line in lines) if separator == " " else lines
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
+
+
+def _is_regular(lines: list[str], separator: str) -> bool:
+    """Whether every line would be a row of several cells if quotes meant nothing."""
+    counts = {line.count(separator) for line in lines if line.strip()}
+    return len(counts) == 1 and counts != {0}
+
+
+def _rows(
+    path: Path, text: list[str], start: int, mark: str, quotes: bool | None, clean: Callable[[str], str], limits: Limits
+) -> tuple[list[Row], list[int]]:
+    """Return the rows from line `start` on that are not empty, all as long as the first, and the line of each."""
+    body, clean = text[start - 1 :], functools.lru_cache(2**16)(clean)
+    quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    reader, line = _reader(body, mark, quoting=quoting), start
+    rows: list[Row] = []
+    lines = []
+    with contextlib.suppress(csv.Error):  # The loop below reports it, with its line.
+        counted = filter(any, _reader(body if len(body) > limits.rows else (), mark, quoting=quoting))
+        if next(itertools.islice(counted, limits.rows + 1, None), None):
+            raise limits.exceeded(path, f"{limits.rows:,} rows")
+    regular = functools.cache(lambda: _is_regular(body, mark))
+    try:
+        for raw in reader:
+            if quotes is False:
+                raw = [cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell for cell in raw]
+            elif reader.line_num > line - start + 1 or (raw and "\n" in raw[-1]):
+                # Strict parsing of every row would refuse `"a" ,b` too.
+                list(_reader(body[line - start : reader.line_num], mark, strict=True))
+                swallowed = any(cell.count(mark) == cell.count("\n") * (len(raw) - 1) > 1 for cell in raw)
+                if quotes is None and (swallowed or regular()):
+                    raise csv.Error("a quoted cell runs on over whole rows (if it is meant to, set task.quotes=true)")
+            if any(cells := tuple(map(clean, raw))):
+                first = rows[0] if rows else cells
+                if any(cells[len(first) :]) or any(first[len(cells) :]):
+                    raise UserError(
+                        f"{path}, line {line} has {len(cells)} cells, but the header on line {start} has {len(first)}. "
+                        f"Give every row a cell for each column, quote cells that contain {SEPARATORS[mark]}, and "
+                        "delete titles, notes and totals."
+                    )
+                rows.append(cells[: len(first)] + ("",) * (len(first) - len(cells)))
+                lines.append(line)
+            line = start + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f'{path}, line {line}: {error}. Close the quote (") or remove it. If quotes are part of the text, set '
+            "task.quotes=false."
+        ) from None
+    return rows, lines
+
+
+def _sample(text: list[str], separator: str) -> Sample:
+    reader, line, sample = _reader(text, separator), 1, Sample()
+    # With the wrong separator a cell may outgrow csv's limit. With the right one, `_rows` reports it.
+    with contextlib.suppress(csv.Error):
+        while len(sample) < SAMPLE and (cells := next(reader, None)) is not None:
+            if any(cells := list(map(str.strip, cells))):
+                sample[line] = cells
+            line = reader.line_num + 1
+    return sample
+
+
+def _by_name(text: list[str], marks: list[str], required: Required) -> tuple[str, int] | None:
+    """Return the separator and the line of the header. The name alone on a line may be a title, so that comes last."""
+    found = [
+        (sum(map(bool, cells)) == 1, line, -len(cells), marks.index(separator), separator)
+        for separator in marks
+        for line, cells in _sample(text, separator).items()
+        if any(required.matches(tidy(cell)) for cell in cells)
+    ]
+    return (min(found)[-1], min(found)[1]) if found else None
+
+
+def _by_shape(path: Path, text: list[str], marks: list[str]) -> tuple[str, int]:
+    """Return the separator that cuts most lines into equally many cells, and the line at which the table starts.
 
     csv.Sniffer is misled by titles and decimal commas.
     """
-    scores = {}
-    for separator, rows in samples.items():
-        widths = Counter(len(cells) for _, cells in rows)
-        scores[separator] = max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+    samples, scores = {mark: _sample(text, mark) for mark in marks}, {}
+    for mark, sample in samples.items():
+        widths = Counter(map(len, sample.values()))
+        scores[mark] = max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
     # Spaces also stand between words, so they separate only if nothing else does, and in the very first line.
     count, width = scores.pop(" ", (0, 0))
     best, *others = sorted(scores, key=scores.__getitem__, reverse=True) or [" "]
     if scores and 2 * scores[best][0] < count and 2 * count > len(samples[" "]):
-        if len(samples[" "][0][1]) != width:
+        if len(next(iter(samples[" "].values()))) != width:
             raise UserError(
                 f"{path}: most lines have {width} words, but the first has not, so it is unclear whether spaces "
                 "separate columns. If they do, set task.separator=spaces and delete any title; if not, set "
@@ -219,12 +258,8 @@ def _by_shape(path: Path, samples: dict[str, list[Row]]) -> tuple[str, int]:
             f"{path} could be separated by {SEPARATORS[best]} or by {SEPARATORS[others[0]]}. Say which, as with "
             f"task.separator={SEPARATORS[best]}."
         )
-    rows = samples[best]
-    headers = [line for line, cells in rows if _is_header(cells, rows[-1][1])]
-    return best, headers[0] if headers else rows[0][0] if rows else 1
-
-
-def _is_header(cells: list[str], last: list[str]) -> bool:
-    """A title fills one cell. So does the header of a table with one named column."""
-    filled = [i for i, cell in enumerate(cells) if cell]
-    return len(filled) > 1 or (filled == [1] and sum(map(bool, last)) == 2)
+    filled = {line: [i for i, cell in enumerate(cells) if cell] for line, cells in samples[best].items()}
+    # A title fills one cell. So does the header of a table with an index and one named column.
+    indexed = bool(filled) and len(filled[max(filled)]) == 2
+    headers = (line for line, places in filled.items() if len(places) > 1 or (places == [1] and indexed))
+    return best, next(headers, min(filled, default=1))

@@ -1,21 +1,24 @@
 """Say where a game's things come from, and pick the reader for them."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from marl.data.arrays import read_arrays
 from marl.data.dataset import Dataset
-from marl.data.encoded import encoded_images, encoded_texts
+from marl.data.encoded import encoded
 from marl.data.encoding import EXAMPLES, Encoder
-from marl.data.images import SUFFIXES, list_images, read_images, visible_files
+from marl.data.image_folders import SUFFIXES, FolderLayout, image_names
+from marl.data.images import list_images, with_pixels
 from marl.data.model_files import find_model, is_local
-from marl.data.pairs import paired
+from marl.data.pairs import PairBy, paired
 from marl.data.preparation import FORMAT_NAMES, Format, Preparation
-from marl.data.roles import Columns
-from marl.data.tables import read_table, read_table_like
-from marl.data.texts import read_texts
+from marl.data.pretrained import VERSION
+from marl.data.sheet import TableKeys
+from marl.data.tables import read_table, read_texts
 from marl.errors import UserError
 
+_TABLE_KEY = re.compile(rf"task\.(?=({'|'.join(key.name for key in fields(TableKeys))})\b)")
 _NO_TABLES = (".json", ".jsonl", ".parquet", ".xls", ".ods", ".pkl", ".pt", ".h5", ".mat", ".zip", ".gz", *SUFFIXES)
 
 
@@ -41,92 +44,90 @@ class Source:
     """A file or folder, and how to make features of it.
 
     Attributes:
-        revision: of the encoder, or None for the newest.
+        layout: of a folder of images, if it is not to be worked out.
+        revision, encoder_version: of the encoder, which is the newest without a revision.
         n_views: how many augmentations each image gets, or 0.
         listener: the data that the listener sees in place of these.
-        prefix: of the config keys that give `path`, `encoder` and the text column.
+        keep_first_label: whether rows with the same features may have different labels.
     """
 
     path: Path
-    columns: Columns = field(default_factory=Columns)
+    table: TableKeys = field(default_factory=TableKeys)
     image_size: int = 0
+    image_bits: int | None = None
+    layout: FolderLayout | None = None
     encoder: str | None = None
     revision: str | None = None
+    encoder_version: int = VERSION
     fine_tune: bool = False
     n_views: int = 0
     listener: "Source | None" = None
-    prefix: str = "task."
+    pair_by: PairBy | None = None
+    keep_first_label: bool = False
 
     @property
     def format(self) -> Format:
-        found = format_of(self.path, f"{self.prefix}path")
+        found = format_of(self.path)
         return "text" if found == "table" and self.encoder else found
 
     def version(self) -> int:
         """Return a number that changes when any of the files does, without reading the data."""
-        files = [self.path / name for name in visible_files(self.path)] if self.format == "images" else [self.path]
+        files = [self.path / name for name in image_names(self.path)] if self.format == "images" else [self.path]
         stats = ((file, file.stat()) for file in files)
-        own = tuple(hash((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) for file, stat in stats)
+        changes = tuple(hash((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) for file, stat in stats)
         model = self.encoder and is_local(self.encoder) and find_model(self.encoder).revision
-        return hash((own, model, self.listener and self.listener.version()))
+        return hash((changes, model, self.listener and self.listener.version()))
 
     def read(self, like: Preparation | None = None) -> Dataset:
         """Read the data. With `like`, make their features as those of a run's data were made."""
         if like:
             self._require_like(like)
-        data = self._read_own(like)
+        data = self._read_file(like)
         if self.n_views:
-            data.notes.append(
-                f"{self.n_views} augmentations of each image: half for the speaker, half for the listener"
-            )
-        if self.listener:
-            return paired(data, self.listener.read(like and like.listener), (self.path, self.listener.path))
-        return data
+            data.notes.append(f"{self.n_views} augmentations of each image, half for each group")
+        if not self.listener:
+            return data
+        try:
+            theirs = self.listener.read(like and like.listener)
+        except UserError as error:
+            message = re.sub(r"task\.(?=(text_column|encoder|path)\b)", "task.listener_", str(error))
+            raise UserError(_TABLE_KEY.sub("task.listener_table.", message)) from None
+        return paired(data, theirs, (self.path, self.listener.path), self.pair_by)
 
-    def _read_own(self, like: Preparation | None) -> Dataset:
-        revision, old = like.revision if like else self.revision, self.columns.layout.old
-        if self.encoder and self.format == "images":
-            folder = list_images(self.path, like, old)
-            encoder = Encoder.find(self.encoder, revision, "image")
-            return encoded_images(folder, encoder, self.n_views, self.fine_tune, like)
-        if self.encoder:
-            encoder = Encoder.find(self.encoder, revision, "text")
-            texts = read_texts(self.path, self.columns, like, f"{self.prefix}text_column")
-            return encoded_texts(texts, encoder, self.fine_tune, like)
-        if self.format == "images":
-            return read_images(self.path, self.image_size, like, old, self.n_views)
+    def _read_file(self, like: Preparation | None) -> Dataset:
         if self.format == "array":
             return read_arrays(self.path, like)
-        return read_table_like(self.path, self.columns, like) if like else self._read_table()
+        if self.format == "table":
+            return self._read_table(like)
+        if self.format == "text":
+            data, files = read_texts(self.path, self.table, like), None
+        else:
+            trained_bits = like.bits if like and like.bits < 16 else None
+            data, files = list_images(self.path, self.image_bits or trained_bits, self.layout)
+        data.preparation = like or data.preparation
+        if files and not self.encoder:
+            return with_pixels(data, files, self.image_size, self.n_views)
+        revision, version = (like.revision, like.encoder_version) if like else (self.revision, self.encoder_version)
+        encoder = Encoder.find(self.encoder or "", revision, "image" if files else "text", version)
+        return encoded(data, files, encoder, self.n_views, self.fine_tune)
 
-    def _read_table(self) -> Dataset:
-        """Refuse sentences, of which each would be a category that has nothing in common with any other."""
-        hint = (
-            f"If {self.path.name} has a sentence on each line, it needs a text encoder, as with "
-            f"{self.prefix}encoder={EXAMPLES['text']}."
-        )
+    def _read_table(self, like: Preparation | None) -> Dataset:
         try:
-            data = read_table(self.path, self.columns)
+            return read_table(self.path, self.table, like)
         except UserError as error:
-            if self.path.suffix.lower() == ".txt":
-                raise UserError(f"{error} {hint}") from None
-            raise
-        for name, values in data.preparation.columns * (not self.columns.layout.old and not self.columns.categories):
-            sentences = sum(len(value.split()) > 3 for value in values or ())
-            if len(data.preparation.columns) == 1 and sentences >= max(10, len(data.features) / 2):
-                raise UserError(
-                    f"The only feature of {self.path} is the column '{name}', which looks like text. {hint} For a "
-                    f"table, also set {self.prefix}text_column. To read each value as a category, name the column in "
-                    "task.category_columns."
-                )
-        return data
+            if like or self.path.suffix.lower() != ".txt":
+                raise
+            raise UserError(
+                f"{error} If {self.path.name} has a sentence on each line, it needs a text encoder, as with "
+                f"task.encoder={EXAMPLES['text']}."
+            ) from None
 
     def _require_like(self, like: Preparation) -> None:
         # A local model may have moved. Its revision shows whether it is the same.
         moved = self.encoder and like.encoder and is_local(self.encoder)
         if self.encoder != like.encoder and not moved:
             raise UserError(
-                f"The run was trained with {self.prefix}encoder={like.encoder or 'null'}, which cannot change. Got "
+                f"The run was trained with task.encoder={like.encoder or 'null'}, which cannot change. Got "
                 f"{self.encoder or 'none'}."
             )
         if self.format != like.format:
@@ -134,9 +135,10 @@ class Source:
                 f"{self.path} is {FORMAT_NAMES[self.format]}, but the run was trained on {FORMAT_NAMES[like.format]}. "
                 "Give data of the same kind, so that their features can be matched."
             )
-        if bool(self.encoder and self.fine_tune) != bool(like.input_shape):
-            raise UserError("task.fine_tune must be as it was in the run's training.")
-        if bool(self.listener) != bool(like.listener):
-            raise UserError(
-                f"The run was trained {'with' if like.listener else 'without'} task.listener_path. Keep it so."
-            )
+        for key, now, then in (
+            ("fine_tune", bool(self.encoder and self.fine_tune), bool(like.input_shape)),
+            ("listener_path", bool(self.listener), bool(like.listener)),
+            ("image_size", self.image_size, like.shape[0] if like.format == "images" and not like.encoder else None),
+        ):
+            if then not in (None, now):
+                raise UserError(f"task.{key} must be as it was in the run's training ({then}), got {now}.")

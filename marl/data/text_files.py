@@ -1,66 +1,97 @@
-"""A table's file as lines of text. It must not import torch."""
+"""Read a table's file as lines of text, within limits on its size. It must not import torch."""
 
+import contextlib
+import csv
 import io
+import itertools
+import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from marl.errors import UserError, unknown
 
 WORKBOOKS = (".xlsx", ".xlsm")
+MAX_COLUMNS = 16_400
+"""As many as there may be features, and a few for ids and labels."""
+MAX_LINES_PER_ROW = 5
+"""On average, in a file at the limit of rows. Lines may be empty, and a quoted cell may have several."""
 
 
 class Limits(NamedTuple):
+    """The most bytes and rows that a file may have, and what to do about a larger one."""
+
     size: int
-    """In bytes."""
     rows: int
     fix: str
 
+    def exceeded(self, path: Path, limit: str) -> UserError:
+        return UserError(f"{path} has over {limit}, which is the limit for a table. {self.fix}")
 
-def read_lines(path: Path, limits: Limits, sheet: str | None) -> tuple[list[str], list[str]]:
-    """The lines, and notes on them. A workbook's rows become lines with commas."""
+
+def read_lines(path: Path, limits: Limits, sheet: str | None = None) -> list[str]:
+    """Return the lines of a text file, or a workbook's rows as lines with commas."""
+    most = MAX_LINES_PER_ROW * limits.rows
     try:
-        _require_size(path, path.stat().st_size, limits)
-        text, notes = (
-            _workbook(path, limits, sheet) if is_workbook(path) else (path.read_text(encoding="utf-8-sig"), [])
-        )
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as 'CSV UTF-8' or .xlsx.") from None
+        if path.stat().st_size > limits.size:
+            raise limits.exceeded(path, f"{limits.size // 10**6} MB")
+        with _workbook(path, limits, sheet) if is_workbook(path) else path.open(encoding="utf-8-sig") as file:
+            lines = list(itertools.islice(file, most + 1))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or .xlsx.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    return io.StringIO(text).readlines(), notes
+    if len(lines) > most:
+        raise limits.exceeded(path, f"{limits.rows:,} rows or {most:,} lines")
+    return lines
 
 
 def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in WORKBOOKS
 
 
-def _workbook(path: Path, limits: Limits, sheet: str | None) -> tuple[str, list[str]]:
-    import pandas as pd
+def _workbook(path: Path, limits: Limits, name: str | None) -> io.StringIO:
+    # pandas would fill the whole rectangle up to the last cell, which one stray note makes billions of cells.
+    import openpyxl  # type: ignore[import-untyped]
 
     try:
         with zipfile.ZipFile(path) as archive:
             # A cell's XML is several times as long as its text.
-            _require_size(path, sum(member.file_size for member in archive.infolist()) // 5, limits)
-        sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    except ImportError:
-        raise UserError(f"Reading {path} needs openpyxl. Run: pip install openpyxl") from None
-    except (UserError, PermissionError):
+            if sum(member.file_size for member in archive.infolist()) > 5 * limits.size:
+                raise limits.exceeded(path, f"{5 * limits.size // 10**6} MB once unpacked")
+            if any(archive.read(member).count(b"</row>") > limits.rows + 1 for member in archive.infolist()):
+                raise limits.exceeded(path, f"{limits.rows:,} rows")
+        # openpyxl warns of styles and extensions that it would drop on saving.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+        ):
+            sheets = {sheet.title: sheet for sheet in book.worksheets}
+            if name is not None and name not in sheets:
+                raise unknown("sheet in task.sheet:", name, sheets)
+            filled = [title for title in sheets if name in (None, title) and any(_cells(sheets[title]))]
+            if len(filled) > 1:
+                raise UserError(f"{path} has the sheets {filled}. Choose one with task.sheet, or save it by itself.")
+            rows, width = [], 0
+            for row in _cells(sheets[filled[0]]) if filled else ():
+                rows.append(row)
+                if (width := max(width, len(row))) * len(rows) > limits.size // 2:
+                    place = f"row {len(rows):,} and column {width:,}"
+                    raise limits.exceeded(path, f"{limits.size // 2:,} cells, counting up to a cell in {place}")
+    except (UserError, PermissionError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook raises whatever its XML parser does.
         raise UserError(f"{path} is no readable workbook ({error}). Save it again as .xlsx or 'CSV UTF-8'.") from None
-    filled = [name for name, cells in sheets.items() if not cells.empty and sheet in (None, name)]
-    if sheet is not None and sheet not in sheets:
-        raise unknown("sheet in task.sheet:", sheet, sheets)
-    if len(filled) > 1:
-        raise UserError(f"{path} has the sheets {filled}. Choose one with task.sheet, or save it in a file of its own.")
-    if not filled:
-        return "", []
-    return sheets[filled[0]].to_csv(header=False, index=False, lineterminator="\n"), [f"sheet: {filled[0]}"]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(row + [""] * (width - len(row)) for row in rows)
+    text.seek(0)
+    return text
 
 
-def _require_size(path: Path, size: int, limits: Limits) -> None:
-    if size > limits.size:
-        raise UserError(
-            f"{path} has {size / 1e6:,.0f} MB, and the limit for a table is {limits.size // 10**6} MB. {limits.fix}"
-        )
+def _cells(sheet: Any) -> Iterator[list[str]]:
+    """Yield the rows of a worksheet, each up to its last value."""
+    sheet.reset_dimensions()  # Some programs write wrong ones.
+    for row in sheet.iter_rows(values_only=True):
+        values = reversed(list(itertools.dropwhile(lambda value: value in (None, ""), reversed(row))))
+        yield ["" if x is None else str(int(x) if isinstance(x, float) and x.is_integer() else x) for x in values]

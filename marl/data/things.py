@@ -116,7 +116,7 @@ def _record(what: str, number: int, thing: Any, like: Preparation) -> dict[str, 
 
 def _encoded(inputs: Inputs, like: Preparation) -> np.ndarray:
     assert like.encoder
-    encoder = Encoder.find(like.encoder, like.revision, inputs.kind)
+    encoder = Encoder.find(like.encoder, like.revision, inputs.kind, like.encoder_version)
     if like.input_shape:
         return encoder.prepare(inputs, like.input_shape)
     return like.standardise(encoder.encode(inputs, keep=False).features)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from marl.data.cells import BLANK, MISSING, NUMBER, tidy, value_of
-from marl.data.sheet import Column, Required, read_sheet
+from marl.data.sheet import Column, Required, TableKeys, read_sheet
 from marl.data.text_files import Limits
 from marl.errors import UserError
 
@@ -51,16 +51,20 @@ def has_fractions(text: str) -> bool:
     return any(NUMBER.fullmatch(word) and not float(word).is_integer() for word in _words(text))
 
 
-def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | None = None) -> Utterances:
+def read_table(
+    path: Path, meaning: Sequence[str] | None = None, symbols: str | None = None, refuse_ids: bool = True
+) -> Utterances:
     """Read a table of utterances from a file, inferring each column's role from its header.
 
     Args:
         meaning: the columns that are attributes. By default those whose header starts with `meaning`, or else all
             that have no other role.
         symbols: whether to split messages into `words` or `characters`, where that is ambiguous.
+        refuse_ids: whether to refuse a column that would be taken as an attribute, but could be an id.
     """
     limits = Limits(MAX_BYTES, MAX_ROWS, "Keep a sample of its rows.")
-    sheet = read_sheet(path, limits, str.strip, Required("message", lambda name: _MESSAGE.fullmatch(_role(name))))
+    required = Required("message", lambda name: _MESSAGE.fullmatch(_role(name)))
+    sheet = read_sheet(path, limits, str.strip, TableKeys(), required)
     columns, header = sheet.columns, [column.name for column in sheet.columns]
     names, roles = [restored(cell) for cell in header], [_role(cell) for cell in header]
     keys = [name if name.startswith(MEANING) else role for name, role in zip(names, roles, strict=True)]
@@ -95,9 +99,12 @@ def read_table(path: Path, meaning: Sequence[str] | None = None, symbols: str | 
         table.notes.append(f"Columns left out: {', '.join(names[i] or f'number {i + 1}' for i in unused)}.")
     if guessed:
         table.notes.append(f"Taken as attributes: {', '.join(table.meanings)}. To choose others, use --meaning.")
-    for name, cells in table.meanings.items() if len(guessed) > 1 else ():
-        if len(set(cells)) == len(cells):
-            table.notes.append(f"{name} differs in every row, like an id, which would distort the metrics.")
+    distinct = [name for name, cells in table.meanings.items() if len(set(cells)) == len(cells) > 3]
+    if guessed and refuse_ids and 0 < len(distinct) < len(guessed):
+        raise UserError(
+            f"{path}: the column '{distinct[0]}' differs in every row, like an id, which would distort the metrics. "
+            "Name the attributes with --meaning."
+        )
     return table
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from marl.errors import UserError
+
 PROCESS = Path("/proc/self")
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -19,7 +21,11 @@ def capacity(device: torch.device) -> int:
     """
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
+        # Libraries take up addresses even where they are not in memory.
+        mapped, resident = _process_size()
+        limits.append(max(1, addresses - mapped + resident))
     return min(limit for limit in (*limits, *_cgroup_limits()) if limit > 0)
 
 
@@ -27,8 +33,27 @@ def in_use(device: torch.device) -> int:
     """Return the memory that this process uses for libraries and data. It is 0 on a CPU outside Linux."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
+    return _process_size()[1]
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory(fix: str) -> Iterator[None]:
+    """Make a `UserError` of a failure to allocate memory on any device."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA's allocator has an error class of its own.
+        words = ("can't allocate memory", "out of memory", "bad_alloc")
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(x in str(error) for x in words):
+            raise
+        raise UserError(f"This job ran out of memory. {fix}") from error
+
+
+def _process_size() -> tuple[int, int]:
+    """Return the size of this process's address space, and of the part that is in memory."""
     statm = PROCESS / "statm"
-    return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else 0
+    mapped, resident = map(int, statm.read_text().split()[:2]) if statm.exists() else (0, 0)
+    return mapped * os.sysconf("SC_PAGE_SIZE"), resident * os.sysconf("SC_PAGE_SIZE")
 
 
 def _cgroup_limits() -> Iterator[int]:

@@ -1,8 +1,8 @@
 """Ties a task to the data of a run: they are the same, or they are prepared as the run's were and not trained on."""
 
 import contextlib
-import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -24,12 +24,16 @@ from marl.games.objects import Objects
 from marl.games.pointing import HELD_OUT, Pointing, play_as_test
 from marl.games.signalling import Signalling
 from marl.notices import log
+from marl.runs.migrations.readings import earlier_games
 
 
 def require_same_data(task: Task, saved: Mapping[str, Any] | None) -> None:
     """Refuse a task whose data or splits have changed, since its test rows could have been trained on."""
     _read_as_in_training(game := bare_task(task), saved)
-    record = source_of(task).data_record()
+    try:
+        record = source_of(task).data_record()
+    except UserError as error:
+        raise UserError(f"The run's data are not as they were in its training. {error}") from None
     if record is not None and saved is None:
         raise UserError("The run has no data.json, so its data and splits cannot be checked. Put that file back.")
     if saved is not None and not same_data(record, saved):
@@ -45,27 +49,18 @@ def require_same_data(task: Task, saved: Mapping[str, Any] | None) -> None:
 
 
 def _read_as_in_training(game: Any, saved: Mapping[str, Any] | None) -> None:
-    """Give the game the run's revisions of its encoders, or the reader of the run's release."""
-    if isinstance(game, Objects) and (game.encoder or game.listener_encoder) and saved and has_preparation(saved):
-        game.use_revisions_of(Preparation.from_dict(saved["preparation"]))
-    _keep_old_reading(game, saved)
-
-
-def _keep_old_reading(game: Any, saved: Mapping[str, Any] | None) -> None:
-    """Set `reader_version=1` in the task of a run of release 0.1, if only that gives the data of its training."""
-    if not saved or has_preparation(saved) or not isinstance(game, Objects | Pointing) or game.reader_version:
+    """Give the game the run's encoders and, if its keys now lead to others, the run's reading and split."""
+    if not saved or not isinstance(game, Objects | Pointing):
         return
-    with contextlib.suppress(UserError):
-        if same_data(game.data_record(), saved):
-            return
-    with contextlib.suppress(UserError):
-        if same_data((old := dataclasses.replace(game, reader_version=1)).data_record(), saved):
-            vars(game).clear()
-            vars(game).update(vars(old))
-            log(
-                "Note: this run's data are read with task.reader_version=1, as they were in its training. A new run "
-                "would read them differently, and says how."
-            )
+    if isinstance(game, Objects) and (game.encoder or game.listener_encoder) and has_preparation(saved):
+        game.use_encoders_of(Preparation.from_dict(saved["preparation"]))
+    for candidate in itertools.chain([game], earlier_games(game, saved)):
+        with contextlib.suppress(UserError):
+            if same_data(_without_language(candidate.data_record()), _without_language(saved)):
+                state = vars(candidate).copy()
+                vars(game).clear()
+                vars(game).update(state)
+                return
 
 
 class TrainingData:
@@ -105,7 +100,9 @@ class TrainingData:
             named: the keys that were changed in the run's task, or None for a task that was given whole.
         """
         game = bare_task(task)
-        if isinstance(game, Objects) and type(game).data_record is Objects.data_record:
+        if isinstance(game, Objects) and (
+            type(game).load is Objects.load or type(game).data_record is Objects.data_record
+        ):
             self._tie_objects(game, named)
         elif isinstance(game, Pointing):
             self._tie_instances(game, named)
@@ -124,8 +121,6 @@ class TrainingData:
         if self.preparation is None:
             self._compare(game, named)
             return
-        if game.path and not has_preparation(self.record):
-            game.reader_version = getattr(self.game, "reader_version", None)
         # A task that is given whole has the default split unless its author chose one.
         default = game.split_by in ("random", "folders") and (game.split_share, game.split_seed) == (0.15, 0)
         chosen = resplit and (bool(set(SPLIT_KEYS) & set(named)) if named is not None else not (default and game.path))
@@ -168,7 +163,8 @@ class TrainingData:
         return any(describe(getattr(game, key)) != self.config["task"].get(key) for key in keys)
 
     def _unchanged(self, task: Task, named: Collection[str] | None) -> bool:
-        _read_as_in_training(bare_task(task), self.record)
+        if not (isinstance(game := bare_task(task), Objects) and self._differs(game, SOURCE_KEYS + SPLIT_KEYS)):
+            _read_as_in_training(game, self.record)
         try:
             record, saved = source_of(task).data_record(), self.record
         except UserError:  # As when the data are too few to be split for more candidates.

@@ -1,21 +1,25 @@
 """The config keys that say what data a signalling game is played on, and their checks."""
 
 import os
+import typing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from marl.data.encoding import EXAMPLES
-from marl.data.images import has_split_folders
+from marl.data.image_folders import has_split_folders
 from marl.data.model_files import is_local
-from marl.data.roles import Columns
-from marl.data.sheet import Layout, Separator
+from marl.data.pairs import PairBy
+from marl.data.preparation import Preparation
+from marl.data.sheet import Header, Separator, TableKeys
 from marl.data.source import Source, format_of
 from marl.data.splits import SplitBy, Splitting
 from marl.data.text_files import is_workbook
+from marl.errors import unknown
 from marl.games.signalling import Signalling
-from marl.settings import BadSetting, nameable
+from marl.settings import BadSetting, checked, nameable
 
 # The command line makes a number of a name such as 2024, and people leave the brackets off a list of one.
 Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
@@ -28,10 +32,13 @@ Model = Annotated[
 ]
 
 GRID_KEYS = ("n_attributes", "n_values")
-COLUMN_KEYS = ("id_column", "label_column", "ignore_columns", "continuous_columns", "category_columns", "separator")
-LISTENER_KEYS = ("listener_path", "listener_encoder", "listener_text_column")
+ROLE_KEYS = ("id_column", "label_column", "ignore_columns", "continuous_columns", "category_columns")
+COLUMN_KEYS = (*ROLE_KEYS, "separator", "quotes", "totals")
+TABLE_KEYS = (*COLUMN_KEYS, "header", "sheet")
+LISTENER_KEYS = ("listener_path", "listener_encoder", "listener_text_column", "listener_table", "pair_by")
 ENCODER_KEYS = ("encoder", "text_column", "fine_tune")
-SOURCE_KEYS = ("path", *GRID_KEYS, *COLUMN_KEYS, "header", "sheet", "image_size", *ENCODER_KEYS, *LISTENER_KEYS)
+IMAGE_KEYS = ("image_size", "image_bits")
+SOURCE_KEYS = ("path", *GRID_KEYS, *TABLE_KEYS, *IMAGE_KEYS, *ENCODER_KEYS, *LISTENER_KEYS, "duplicate_labels")
 SPLIT_KEYS = ("split_by", "split_share", "split_seed", "split_attribute")
 
 
@@ -46,11 +53,16 @@ class DataKeys(Signalling):
 
     path: Annotated[Path, AfterValidator(nameable)] | None = None
     """A table in text or .xlsx, a .npy or .npz file, or a folder of images, instead of the grid of attributes."""
-    header: bool | None = None
-    """Whether a table's first line names its columns. If not, they are column_1, column_2 and so on."""
+    header: Header | None = None
+    """Whether a table's first line names its columns, or `comment` if the comment above it does. Without a header,
+    they are column_1, column_2 and so on."""
     separator: Separator | None = None
     sheet: Name | None = None
     """Of a workbook that has several."""
+    quotes: bool | None = None
+    """Whether a cell in quotes may hold separators and line breaks. If not, each line is a row."""
+    totals: bool | None = None
+    """Whether a table has rows of totals, which are then left out."""
     id_column: Name | None = None
     label_column: Name | None = None
     ignore_columns: Names | None = None
@@ -59,8 +71,12 @@ class DataKeys(Signalling):
     category_columns: Names | None = None
     """Each value of these is a category, even a number or 'null'."""
     image_size: Annotated[int, Field(ge=1, le=64)] | None = None
+    image_bits: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits of a 16-bit pixel the camera fills."""
+    duplicate_labels: Literal["first"] | None = None
+    """With `first`, rows with the same features may have different labels, and the first of them is kept."""
     reader_version: Literal[1] | None = None
-    """1 reads the file as release 0.1 did. A run of that release gets it if it needs it."""
+    """Refused, as a stored run's data are read as its data.json says."""
 
     encoder: Model | None = None
     """A pretrained model that makes features of images or texts: its name on the Hugging Face Hub, or its folder."""
@@ -77,6 +93,10 @@ class DataKeys(Signalling):
     """What the listener sees in place of `path`, with one row for each of its rows, such as captions of images."""
     listener_encoder: Model | None = None
     listener_text_column: Name | None = None
+    listener_table: dict[str, Any] | None = None
+    """The keys for the listener's table, such as `id_column`."""
+    pair_by: PairBy | None = None
+    """With `order`, the rows of `path` and `listener_path` are paired in their order, whatever their ids."""
 
     split_by: SplitBy | None = None
     split_share: Annotated[float, Field(gt=0, lt=0.5)] | None = None
@@ -88,27 +108,28 @@ class DataKeys(Signalling):
 
     def validate(self) -> None:
         super().validate()
+        if self.reader_version:
+            raise BadSetting("reader_version is no longer needed: stored runs keep their reading. Leave it out.")
         self.path = self.path and self.path.expanduser().absolute()
         source = format_of(self.path) if self.path else "grid"
-        pixels = self._settle_perception(source)
+        self._settle_perception(source)
         if self.path and not self.split_by:
             folders = any(has_split_folders(path) for path in (self.path, self.listener_path) if path)
-            self.split_by = "folders" if folders and not self.reader_version else "random"
+            self.split_by = "folders" if folders else "random"
         self.split_by = self.split_by or "none"
         self._settle(source == "grid", "without task.path", n_attributes=3, n_values=4)
         self._settle(source == "table", "when task.path is a table", header=None, **dict.fromkeys(COLUMN_KEYS))
         workbook = bool(self.path and is_workbook(self.path))
         self._settle(workbook, "when task.path is a .xlsx file", sheet=None)
-        self._settle(not workbook, "to a text file", separator=None)
-        self._settle(source != "grid", "with task.path", reader_version=None)
-        self._settle(pixels, "when task.path is a folder of images that no encoder reads", image_size=32)
+        self._settle(not workbook, "to a text file", separator=None, quotes=None)
+        self._settle(source != "grid", "with task.path", duplicate_labels=None)
         self._settle(self.split_by != "none", "with a task.split_by other than none", split_share=0.15, split_seed=0)
         self._settle(self.split_by == "values", "with task.split_by=values", split_attribute=None)
         if self.n_values and self.n_attributes and self.n_values**self.n_attributes > 2**48:
             raise BadSetting("n_attributes and n_values give more than 2**48 objects. Lower one of them.")
 
-    def _settle_perception(self, source: str) -> bool:
-        """Check the keys for encoders and views. Return whether any images are read as plain pixels."""
+    def _settle_perception(self, source: str) -> None:
+        """Check the keys for images, encoders and views."""
         self._settle(source != "grid", "with task.path", listener_path=None)
         self.listener_path = self.listener_path and self.listener_path.expanduser().absolute()
         theirs = self.listener_path and format_of(self.listener_path, "task.listener_path")
@@ -124,7 +145,10 @@ class DataKeys(Signalling):
                 setattr(self, encoder, os.path.abspath(os.path.expanduser(name)))
         self.fine_tune = self.fine_tune or None
         self._settle(bool(self.encoder or self.listener_encoder), "with task.encoder", fine_tune=None)
-        self._settle(not self.encoder, "without task.encoder", continuous_columns=None)
+        self._settle(not self.encoder, "without task.encoder", continuous_columns=None, totals=None)
+        self._settle(bool(theirs), "with task.listener_path", pair_by=None)
+        self._settle(theirs == "table", "when task.listener_path is a table", listener_table=None)
+        self._listener_keys()
         self._settle(source == "images", "when task.path is a folder of images", views=None)
         self._settle(not self.listener_path, "without task.listener_path", views=None)
         self._settle(self.views == "augment", "with task.views=augment", n_views=8)
@@ -132,7 +156,18 @@ class DataKeys(Signalling):
             raise BadSetting("fine_tune does not combine with task.reward, which needs features. Drop one of them.")
         if self.fine_tune and self.message_spec().dtype.is_floating_point:
             raise BadSetting("fine_tune needs messages of symbols. Leave task.channel out, or keep the encoder frozen.")
-        return (source == "images" and not self.encoder) or (theirs == "images" and not self.listener_encoder)
+        pixels = (source == "images" and not self.encoder) or (theirs == "images" and not self.listener_encoder)
+        self._settle(pixels, "when task.path is a folder of images that no encoder reads", image_size=32)
+        self._settle("images" in (source, theirs), "when task.path is a folder of images", image_bits=None)
+
+    def _listener_keys(self) -> TableKeys:
+        keys = {}
+        for key, value in (self.listener_table or {}).items():
+            if key not in TABLE_KEYS:
+                raise unknown("key in task.listener_table:", key, TABLE_KEYS)
+            hint = typing.get_type_hints(DataKeys, include_extras=True)[key]
+            keys[key] = checked(f"listener_table.{key}", value, hint)
+        return TableKeys(**keys, text_column=self.listener_text_column)
 
     def _settle(self, applies: bool, when: str, **defaults: Any) -> None:
         """Give the keys their defaults if they apply, and refuse them if not."""
@@ -147,17 +182,27 @@ class DataKeys(Signalling):
         assert self.n_attributes and self.n_values
         return self.n_attributes, self.n_values
 
-    def _source(self, revisions: tuple[str | None, str | None] = (None, None)) -> Source:
+    def _source(self, trained: Preparation | None = None) -> Source:
+        """With the preparation of a run, encoders are those that it had, even if there are newer ones."""
+
+        def side(path: Path, table: TableKeys, encoder: str | None, made: Preparation | None) -> Source:
+            source = Source(path, table, self.image_size or 0, self.image_bits, encoder=encoder)
+            if made and encoder:
+                source = replace(source, revision=made.revision, encoder_version=made.encoder_version)
+            return replace(source, fine_tune=bool(self.fine_tune))
+
         assert self.path
-        layout = Layout(self.header, self.separator, self.sheet, old=bool(self.reader_version))
-        kinds = self.ignore_columns or (), self.continuous_columns, self.category_columns or ()
-        columns = Columns(self.id_column, self.label_column, *kinds, layout, self.text_column)
-        (ours, theirs), size, tuned = revisions, self.image_size or 0, bool(self.fine_tune)
+        table = TableKeys(**{key: getattr(self, key) for key in (*TABLE_KEYS, "text_column")})
         listener = None
         if path := self.listener_path:
-            text = Columns(text=self.listener_text_column)
-            listener = Source(path, text, size, self.listener_encoder, theirs, tuned, prefix="task.listener_")
-        return Source(self.path, columns, size, self.encoder, ours, tuned, self.n_views or 0, listener)
+            listener = side(path, self._listener_keys(), self.listener_encoder, trained and trained.listener)
+        return replace(
+            side(self.path, table, self.encoder, trained),
+            n_views=self.n_views or 0,
+            listener=listener,
+            pair_by=self.pair_by,
+            keep_first_label=self.duplicate_labels == "first",
+        )
 
     @property
     def _splitting(self) -> Splitting:

@@ -1,10 +1,11 @@
 """What signalling games are about."""
 
+import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from marl.data.meanings import AttributeGrid, Meanings
 from marl.data.model_files import find_model
 from marl.data.preparation import FORMAT_NAMES, Preparation
 from marl.data.seen import Rows, rows_to_play
+from marl.data.source import Source
+from marl.data.splits import Splitting
 from marl.data.views import Views
 from marl.envs.game import Split, State
 from marl.errors import UserError
@@ -23,6 +26,7 @@ from marl.games.data_keys import DataKeys
 from marl.randomness import Random
 
 GROUPS = ("speaker", "listener")
+Readings = Callable[[Source], Iterable[Source]]
 
 
 class Objects(DataKeys):
@@ -30,7 +34,7 @@ class Objects(DataKeys):
 
     # Without annotations, which would make them config keys.
     _views = cast(Mapping[str, Views], {})
-    _revisions = cast(tuple[str | None, str | None], (None, None))
+    _trained = cast(Preparation | None, None)
 
     def load(self, device: torch.device, split: Split) -> Meanings:
         return self._corpus.meanings(device, split) if self._corpus else AttributeGrid(*self._grid, device)
@@ -55,15 +59,26 @@ class Objects(DataKeys):
         """Return the name and revision of the model that is fine-tuned on what this group sees, if there is one."""
         if not self.fine_tune or group not in GROUPS:
             return None
-        source = self._source(self._revisions)
-        own = source.listener if group == "listener" and source.listener else source
-        return (own.encoder, own.revision or find_model(own.encoder).revision) if own.encoder else None
+        source = self._source(self._trained)
+        side = source.listener if group == "listener" and source.listener else source
+        return (side.encoder, side.revision or find_model(side.encoder).revision) if side.encoder else None
 
-    def use_revisions_of(self, like: Preparation) -> None:
-        """Use the encoders at the revisions that a run did, even if there are newer ones."""
-        if (corpus := vars(self).get("_corpus")) and corpus.preparation.revisions != like.revisions:
+    def use_encoders_of(self, trained: Preparation) -> None:
+        """Use the encoders as a run did, even if there are newer revisions."""
+        if (corpus := vars(self).get("_corpus")) and self._source(corpus.preparation) != self._source(trained):
             del self._corpus
-        self._revisions = like.revisions
+        self._trained = trained
+
+    def as_recorded(self, rows: Sequence[Sequence[int]], readings: Readings) -> Iterator[Self]:
+        """Yield copies of the game with these rows as train, validation and test, one for each reading of its file."""
+        splitting = dataclasses.replace(self._splitting, rows=tuple(map(tuple, rows)))
+        for source in readings(self._source(self._trained)) if self.path else [None]:
+            vars(game := copy.copy(self)).pop("_language", None)
+            try:
+                game._corpus = self._divided(source, splitting)
+            except UserError:
+                continue
+            yield game
 
     def preparation(self) -> Preparation | None:
         return self._corpus.preparation if self.path and self._corpus else grid_preparation(*self._grid)
@@ -105,6 +120,9 @@ class Objects(DataKeys):
         rows, test = corpus.parts["test"], corpus.meanings(CPU, "test")
         things = corpus.identities("test")
         known = np.asarray(np.isin(things, things if seen is None else seen).any(1))
+        # File names, and ids that only count the rows, start again in each file.
+        if corpus.ids and like.format != "images" and not _count_rows(corpus.ids):
+            known |= np.array([corpus.ids[row] in seen_ids for row in rows])
         played, note = rows_to_play(known, which, "rows", "task.split_by=none")
         kinds = test.labels.numpy() if splitting.by_class and test.labels is not None else rows
         if (count := len(np.unique(kinds[played]))) < splitting.need:
@@ -113,14 +131,19 @@ class Objects(DataKeys):
                 f"rows to play have {count} ({note}). Lower task.n_candidates or add rows"
                 + (", or set task.split_by=none to score on training rows too." if which == "unseen" else ".")
             )
-        if corpus.ids and (count := sum(corpus.ids[row] in seen_ids for row in rows[played & ~known])):
-            note += f"; {count:,} have the id of a row of training or validation, but other features"
         vars(self).pop("_language", None)
         self._corpus = corpus.only(rows[played], [note])
 
     @functools.cached_property
     def _corpus(self) -> Corpus | None:
         """Kept, so that a run ends on the data that it began with even if the file is edited meanwhile."""
-        if self.path is None:
-            return None if self.split_by == "none" else grid_corpus(*self._grid, self._splitting)
-        return file_corpus(self._source(self._revisions), self._splitting, self.demands()[2])
+        if self.path is None and self.split_by == "none":
+            return None
+        return self._divided(self._source(self._trained) if self.path else None, self._splitting)
+
+    def _divided(self, source: Source | None, splitting: Splitting) -> Corpus:
+        return file_corpus(source, splitting, self.demands()[2]) if source else grid_corpus(*self._grid, splitting)
+
+
+def _count_rows(ids: Sequence[str]) -> bool:
+    return any(set(ids) == set(map(str, range(first, first + len(ids)))) for first in (0, 1))

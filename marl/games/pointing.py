@@ -21,7 +21,7 @@ from marl.games.picking import Items, Picking
 from marl.games.rewards import Function, OwnReward
 from marl.randomness import Random
 from marl.settings import BadSetting, checked, nameable
-from marl.specs.picks import PickMask, picks
+from marl.specs.picks import PickMask
 
 HELD_OUT = 0.15
 
@@ -37,7 +37,7 @@ class Pointing(Picking, OwnReward):
     arrays: Arrays | None = None
     """What each array of a .npz file is: an instance `[item, feature]`, or a feature `[instance, item]`."""
     reader_version: Literal[1] | None = None
-    """1 takes instances as release 0.1 did. A run of that release gets it if it needs it."""
+    """1 is for stored runs that were trained with duplicates among their instances, and get it if they need it."""
     n_items: Items | None = None
     """The most items that a function draws. By default, as many as its first instance has."""
     n_picks: Items | None = None
@@ -80,7 +80,6 @@ class Pointing(Picking, OwnReward):
             self._shape = (self.n_items or first.shape[1], first.shape[2])
         else:
             sets = self._distinct(self._stored)
-            picks(sets.items.shape[1], 1)  # Refuses too many items.
             rows = self._splits[split]
             self._items, self._size = (torch.as_tensor(x[rows], device=device) for x in (sets.items, sets.size))
             self._shape = sets.items.shape[1:]
@@ -90,8 +89,10 @@ class Pointing(Picking, OwnReward):
             return None
         size, splits = self._stored.size, ", ".join(f"{len(rows):,} {name}" for name, rows in self._splits.items())
         lines = [f"Instances: {len(size):,}, of {size.min()} to {size.max()} items ({splits})"]
-        lines += [f"features from the arrays {printable(', '.join(self._stored.names))}"] * bool(self._stored.names)
-        lines += [f"duplicates left out: {len(size) - len(self._order):,}"] * (len(self._order) < len(size))
+        if self._stored.names:
+            lines.append(f"features from the arrays {printable(', '.join(self._stored.names))}")
+        if len(self._order) < len(size):
+            lines.append(f"duplicates left out: {len(size) - len(self._order):,}")
         return "\n  ".join(lines)
 
     def data_record(self) -> Mapping[str, Any] | None:
@@ -132,7 +133,7 @@ class Pointing(Picking, OwnReward):
 
     def _distinct(self, sets: Sets) -> Sets:
         if sets.merged and not self.reader_version:
-            raise UserError(f"{sets.merged} To go on with them merged, set task.reader_version=1.")
+            raise UserError(sets.merged)
         return sets
 
     def _instance(self, seed: int) -> Any:

@@ -10,6 +10,7 @@ import torch
 from marl.config.execution import Execution
 from marl.config.idle_keys import note_idle_keys
 from marl.config.schema import RunConfig
+from marl.devices.capacity import explaining_lack_of_memory
 from marl.devices.choice import made_current
 from marl.envs.game_env import GameEnv
 from marl.launch.encoder_memory import require_room_for_encoders
@@ -24,7 +25,8 @@ def open_trainer(
     members: Sequence[RunConfig], device: torch.device, execution: Execution, ranks: Ranks = ALONE
 ) -> Iterator[Trainer]:
     """Build a trainer, and close it and free its memory after the block."""
-    with made_current(device), optional_output():
+    fix = "Lower num_envs, algo.steps, eval.episodes, the number of seeds or the model's sizes."
+    with made_current(device), optional_output(), explaining_lack_of_memory(fix):
         require_room_for_encoders(members, ranks.size, device)
         trainer = Trainer(
             members, device, execution, ranks, functools.partial(open_if_it_fits, members, ranks.size, device)

@@ -22,11 +22,14 @@ class Features(nn.Module):
     Args:
         lr_scale: the encoder's learning rate, as a share of `algo.lr`.
         layers: the names of the encoder's layers that learn, such as `layer4`. By default all do.
+        version: of `marl.Pretrained`.
     """
 
-    def __init__(self, encoder: str, revision: str | None, lr_scale: float, layers: str | Sequence[str] | None) -> None:
+    def __init__(
+        self, encoder: str, revision: str | None, lr_scale: float, layers: str | Sequence[str] | None, version: int = 2
+    ) -> None:
         super().__init__()
-        self.encoder = scale_lr(marl.Pretrained(encoder, revision), lr_scale)
+        self.encoder = scale_lr(marl.Pretrained(encoder, revision, version), lr_scale)
         self.n_features = self.encoder.n_features
         if layers is None:
             return
@@ -63,9 +66,10 @@ class Speaker(nn.Module):
         lr_scale: float = 0.01,
         layers: str | Sequence[str] | None = None,
         width: int = 128,
+        version: int = 2,
     ) -> None:
         super().__init__()
-        self.shape, self.features = (*action.shape, action.n), Features(encoder, revision, lr_scale, layers)
+        self.shape, self.features = (*action.shape, action.n), Features(encoder, revision, lr_scale, layers, version)
         self.logits = MLP(rng, (self.features.n_features, _positive(width), math.prod(self.shape)), "relu", 0.1)
 
     def forward(self, observation: Tensor) -> Tensor:
@@ -86,9 +90,10 @@ class Listener(nn.Module):
         lr_scale: float = 0.01,
         layers: str | Sequence[str] | None = None,
         width: int = 128,
+        version: int = 2,
     ) -> None:
         super().__init__()
-        message, self.features = observation["message"], Features(encoder, revision, lr_scale, layers)
+        message, self.features = observation["message"], Features(encoder, revision, lr_scale, layers, version)
         self.query = MLP(rng, (message.shape.numel() * message.n, _positive(width), width), "relu")
         self.key = Linear(rng, self.features.n_features, width)
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import marl
 from marl.data.arrays import read_arrays
-from marl.data.images import read_images
+from marl.data.source import Source
 
 FEATURES = np.random.default_rng(0).normal(5, 3, (60, 4))
 
@@ -50,6 +50,13 @@ def test_unusable_arrays_are_refused_with_the_cause(arrays, message):
         read_arrays(Path("x.npz"))
 
 
+def test_an_array_with_too_many_rows_is_refused_before_it_is_unpacked(monkeypatch):
+    np.savez_compressed("x.npz", features=np.zeros((1_100_000, 16), dtype=np.uint8))
+    monkeypatch.setattr(np.lib.npyio.NpzFile, "__getitem__", None)
+    with pytest.raises(marl.UserError, match=r"^x\.npz has 1,100,000 rows"):
+        read_arrays(Path("x.npz"))
+
+
 def save(name, image):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     image.save(name)
@@ -60,7 +67,7 @@ def test_images_of_any_size_and_mode_become_rgb_rows_labelled_by_folder():
     save("pics/cat/b.png", Image.new("RGBA", (3, 3), (0, 0, 0, 0)))
     save("pics/dog/c.png", Image.fromarray(np.full((4, 4), 100 * 256, dtype=np.uint16)))
     Path("pics/dog/._c.png").write_text("what macOS leaves behind")
-    data = read_images(Path("pics"), 2)
+    data = Source(Path("pics"), image_size=2).read()
     assert data.features.tolist() == [[255, 0, 0] * 4, [255] * 12, [100] * 12]
     assert data.label[1].values == ["cat", "dog"] and data.label[1].codes.tolist() == [0, 0, 1]
     env = marl.make_env("referential", path="pics", image_size=2, n_candidates=2, split_by="none")
@@ -71,7 +78,7 @@ def test_a_broken_or_unlabelled_image_is_named():
     save("pics/cat/a.png", Image.new("L", (2, 2)))
     Path("pics/cat/b.png").write_text("not an image")
     with pytest.raises(marl.UserError, match=r"b\.png cannot be read"):
-        read_images(Path("pics"), 2)
+        Source(Path("pics"), image_size=2).read()
     save("pics/loose.png", Image.new("L", (2, 2)))
     with pytest.raises(marl.UserError, match=r"outside them \(loose\.png\)"):
-        read_images(Path("pics"), 2)
+        Source(Path("pics"), image_size=2).read()

@@ -13,7 +13,14 @@ from PIL import Image
 from marl import UserError
 from marl.data.model_files import find_model
 from marl.data.pretrained import PADDING, Pretrained
-from tests.support.tiny_models import SENTENCES, TIMM_PREPROCESSING, save_images, save_sentence_model, save_vit
+from tests.support.tiny_models import (
+    SENTENCES,
+    TIMM_PREPROCESSING,
+    save_image_model,
+    save_images,
+    save_sentence_model,
+    save_vit,
+)
 
 
 def by_timm(model, images, **settings):
@@ -41,6 +48,67 @@ def test_an_image_model_without_a_trained_pooler_gives_its_class_token():
     expected = transformers.ViTForImageClassification.from_pretrained(folder).vit(**inputs).last_hidden_state[:, 0]
     model = Pretrained("vit")
     torch.testing.assert_close(model(model.prepare(images)), expected, atol=1e-4, rtol=0)
+
+
+SEGFORMER = {"num_encoder_blocks": 1, "depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "patch_sizes": [3]}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "pooled"),
+    [
+        ("IJepa", {}, lambda hidden: hidden.mean(1)),
+        ("ViTMAE", {}, lambda hidden: hidden[:, 0]),
+        ("Segformer", SEGFORMER, lambda hidden: hidden.mean((2, 3))),
+    ],
+)
+def test_an_image_model_without_a_pooler_gives_features_of_the_whole_image(family, config, pooled):
+    transformers, folder = pytest.importorskip("transformers"), save_image_model("m", family, **config)
+    images = [Image.open(path) for path in save_images(count=2)]
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+    whole = transformers.AutoModel.from_pretrained(folder, **{"mask_ratio": 0.0} if family == "ViTMAE" else {})
+    expected, model, before = pooled(whole(**inputs).last_hidden_state), Pretrained(folder), torch.get_rng_state()
+    torch.testing.assert_close(model(model.prepare(images)), expected, atol=1e-4, rtol=0)
+    assert torch.get_rng_state().equal(before)
+
+
+def test_a_model_whose_features_are_random_is_refused(image_model, monkeypatch):
+    monkeypatch.setattr("marl.data.pretrained._Normalise.forward", lambda _, x: torch.rand(len(x), 3, 16, 16))
+    with pytest.raises(UserError, match="other features at each call"):
+        Pretrained(image_model)
+
+
+@pytest.mark.parametrize("saved_as", ["T5EncoderModel", "T5ForConditionalGeneration", "BartModel"])
+def test_an_encoder_decoder_gives_the_mean_of_its_encoders_states(text_model, saved_as):
+    transformers = pytest.importorskip("transformers")
+    kind, sizes = getattr(transformers, saved_as), {"vocab_size": 32, "d_model": 16}
+    sizes |= {"d_ff": 8, "num_layers": 1} if "T5" in saved_as else {"encoder_layers": 1, "decoder_layers": 1}
+    (saved := kind(kind.config_class(**sizes)).eval()).save_pretrained("m")
+    transformers.AutoTokenizer.from_pretrained(text_model).save_pretrained("m")
+    tokens = (model := Pretrained("m")).prepare(["A dog runs.", "A cat, a dog and a bird."])
+    expected = saved.encoder(input_ids=tokens[:1, :6]).last_hidden_state.mean(1)
+    torch.testing.assert_close(model(tokens)[:1], expected, atol=1e-4, rtol=0)
+
+
+def test_a_saved_truncate_dim_cuts_the_features(text_model):
+    shutil.copytree(text_model, "m")
+    Path("m/config_sentence_transformers.json").write_text('{"truncate_dim": 3}')
+    assert Pretrained("m").example.equal(Pretrained(text_model).example[:, :3])
+
+
+def test_timm_converts_weights_that_were_saved_under_older_names():
+    timm, save_file = pytest.importorskip("timm"), pytest.importorskip("safetensors.torch").save_file
+    sizes = {"img_size": 16, "window_size": 2, "embed_dim": 4, "depths": [1, 1], "num_heads": [1, 1]}
+    saved = timm.create_model(name := "swin_tiny_patch4_window7_224", **sizes)
+    weights = {
+        key.replace("head.fc", "head").replace("layers.1.downsample", "layers.0.downsample"): x
+        for key, x in saved.state_dict().items()
+    }
+    Path("m").mkdir(), save_file(weights, "m/model.safetensors")
+    config = {"architecture": name, "num_classes": 1000, "model_args": sizes, "pretrained_cfg": TIMM_PREPROCESSING}
+    Path("m/config.json").write_text(json.dumps(config))
+    model, paths = Pretrained("m"), save_images(count=2)
+    expected = by_timm(saved, map(Image.open, paths), **TIMM_PREPROCESSING)
+    torch.testing.assert_close(model(model.prepare(paths)), expected)
 
 
 @pytest.mark.parametrize(("pooling", "unit"), [("mean_tokens", True), ("cls_token", False)])

@@ -1,13 +1,15 @@
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from marl.data import tables
 from marl.data.cells import value_of
 from marl.data.corpus import file_corpus
+from marl.data.sheet import TableKeys
 from marl.data.source import Source
 from marl.data.splits import Splitting
-from marl.data.tables import Columns, read_table
+from marl.data.tables import read_table
 from marl.errors import UserError
 
 CLEAN = "name,colour,legs,mass\nant,red,6,0.5\ncat,grey,4,4.25\nfox,red,4,7\nhen,red,2,-2.5\n"
@@ -15,11 +17,11 @@ CLEAN = "name,colour,legs,mass\nant,red,6,0.5\ncat,grey,4,4.25\nfox,red,4,7\nhen
 
 def read(text, **options):
     Path("t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_table(Path("t.csv"), Columns(**options))
+    return read_table(Path("t.csv"), TableKeys(**options))
 
 
 def test_categories_are_one_hot_and_measures_keep_their_differences():
-    data = read(CLEAN, id="name")
+    data = read(CLEAN, id_column="name")
     assert data.ids == ["ant", "cat", "fox", "hen"]
     assert {name: a.values for name, a in data.attributes.items()} == {
         "colour": ["grey", "red"],
@@ -27,7 +29,7 @@ def test_categories_are_one_hot_and_measures_keep_their_differences():
     }
     assert data.features[:2, :5].tolist() == [[0, 1, 0, 0, 1], [1, 0, 0, 1, 0]]
     assert (data.features[:, 5] - data.features[0, 5]).tolist() == [0, 3.75, 6.5, -3]
-    assert data.continuous.tolist() == [False] * 5 + [True]
+    assert data.n_one_hot == 5
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_categories_are_one_hot_and_measures_keep_their_differences():
     ids=["tabs", "semicolons", "windows", "title", "spaces", "spelling", "pasted"],
 )
 def test_a_file_saved_another_way_reads_as_the_clean_one(text):
-    assert read(text, id="NAME").fingerprint == read(CLEAN, id="name").fingerprint
+    assert read(text, id_column="NAME").fingerprint == read(CLEAN, id_column="name").fingerprint
 
 
 @pytest.mark.parametrize(
@@ -76,22 +78,27 @@ def test_a_doubtful_file_is_refused_with_the_cause(text, message):
 
 
 def test_options_give_columns_their_roles():
-    data = read(CLEAN, id="name", label="colour", ignored=("mass",), continuous=("legs",))
+    data = read(CLEAN, id_column="name", label_column="colour", ignore_columns=("mass",), continuous_columns=("legs",))
     assert data.features.flatten().tolist() == [2, 0, 0, -2]
     assert data.label[1].codes.tolist() == [1, 0, 1, 1] and list(data.attributes) == ["colour"]
-    assert read(CLEAN, id="name", continuous=()).attributes["mass"].values == ["-2.5", "0.5", "4.25", "7"]
+    assert read(CLEAN, id_column="name", continuous_columns=()).attributes["mass"].values == [
+        "-2.5",
+        "0.5",
+        "4.25",
+        "7",
+    ]
 
 
 def test_a_misspelt_or_doubly_used_column_is_refused():
     with pytest.raises(UserError, match="Did you mean 'colour'"):
-        read(CLEAN, label="color")
+        read(CLEAN, label_column="color")
     with pytest.raises(UserError, match="both label and ignored"):
-        read(CLEAN, label="legs", ignored=("legs",))
+        read(CLEAN, label_column="legs", ignore_columns=("legs",))
 
 
 def test_columns_that_only_name_or_count_rows_are_not_features():
-    data = read(",name,colour,source\n" + "".join(f"{i},thing {i},{'ab'[i % 2]},web\n" for i in range(12)))
-    assert list(data.attributes) == ["colour"] and data.features.shape == (12, 2)
+    data = read(",id,colour,source\n" + "".join(f"{i},thing {i},{'ab'[i % 2]},web\n" for i in range(12)))
+    assert list(data.attributes) == ["colour"] and data.features.shape == (12, 2) and data.ids[3] == "thing 3"
 
 
 def test_large_numbers_that_differ_slightly_stay_different():
@@ -105,6 +112,16 @@ def test_a_table_over_the_limit_is_refused(monkeypatch, limit):
         read(CLEAN)
 
 
+def test_a_table_far_too_wide_or_with_a_far_cell_is_refused():
+    with pytest.raises(UserError, match="over 16,400 columns"):
+        read("a," * 20_000 + "b\n")
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD2000"] = "colour", "note"
+    book.save("far.xlsx")
+    with pytest.raises(UserError, match="row 2,000 and column 16,384"):
+        read_table(Path("far.xlsx"), TableKeys())
+
+
 @pytest.mark.parametrize(("first", "second"), [("1" * 30, "1" * 29 + "2"), ("10\u00b3", "103"), (".", "...")])
 def test_different_values_are_not_taken_for_spellings_of_one(first, second):
     assert value_of(first) != value_of(second)
@@ -115,4 +132,4 @@ def test_control_characters_in_a_file_never_reach_the_terminal():
     whole = Splitting(by="none", share=0, seed=0, attribute=None, need=1, by_class=False)
     assert "\\x1b[2J" in file_corpus(Source(Path("t.csv")), whole, False).account
     with pytest.raises(UserError, match=r"le\\x1bgs"):
-        file_corpus(Source(Path("t.csv"), Columns(label="wings")), whole, False)
+        file_corpus(Source(Path("t.csv"), TableKeys(label_column="wings")), whole, False)

@@ -122,8 +122,14 @@ def test_training_rows_are_played_only_on_request_and_counted(run, policy, capsy
         played(policy, saved(TABLE.iloc[run.data["rows"]["train"]]))
     assert len(played(policy, {"split_by": "none"})) == 60
     assert "all 60 rows, of which the run trained or validated on 51" in capsys.readouterr().err
-    played(policy, saved(TABLE.assign(mass=TABLE["mass"] + 0.001)))
-    assert "51 have the id of a row of training" in capsys.readouterr().err
+
+
+def test_an_altered_row_is_known_by_its_id_unless_ids_only_count_the_rows(policy):
+    altered = TABLE.assign(mass=TABLE["mass"] + 0.001)
+    assert len(played(policy, saved(altered))) == 9
+    TABLE.assign(name=range(60)).rename(columns={"name": "id"}).to_csv("t.csv", index=False)
+    numbered = marl.load(train(Path(), **{"task.path": "t.csv"}))
+    assert len(played(numbered, saved(altered.assign(id=range(60))))) == 60
 
 
 def test_arrays_are_prepared_without_the_training_file_or_else_from_it():

@@ -171,7 +171,7 @@ def test_lines_may_be_saved_in_any_common_way_and_long_ones_are_reported(text_mo
         ("pics", "text", {}, "encodes texts, but is given images"),
         ("s.txt", "image", {}, "encodes images, but is given texts"),
         ("s.txt", None, {}, "needs a text encoder"),
-        ("t.csv", None, {"separator": "commas"}, "looks like text"),
+        ("t.csv", None, {"separator": "commas"}, "If it holds texts"),
         ("t.csv", None, {"text_column": "text"}, "text_column needs a text encoder"),
         ("t.csv", "text", {}, "name the column that holds the texts"),
         ("t.csv", "text", {"text_column": "txt"}, "no header with a 'txt' column"),

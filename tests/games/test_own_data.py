@@ -18,7 +18,7 @@ def animals():
 def test_meanings_come_in_the_tables_own_words(animals):
     env = marl.make_env("referential", 20, path=animals)
     env.reset()
-    table = {row.pop("animal"): row for row in csv.DictReader(animals.read_text().splitlines())}
+    table = {row.pop("id"): row for row in csv.DictReader(animals.read_text().splitlines())}
     names = env.game.attributes()
     for line, meaning in zip(env.game.describe(env.state), env.game.meaning(env.state), strict=True):
         said = {name: names[name][value] for name, value in zip(names, meaning, strict=True)}

@@ -155,5 +155,17 @@ def test_the_experiments_run(part, image_model, text_model, capsys):
 def test_images_whose_names_interleave_across_subfolders_are_not_matched_by_order():
     save_images(count=6, classes=2)
     np.save("x.npy", np.eye(6))
-    with pytest.raises(marl.UserError, match="by subfolder or by file name"):
+    with pytest.raises(marl.UserError, match=r"class0/02\.png or class1/01\.png comes first"):
         marl.make_env("referential", path="pics", listener_path="x.npy", split_by="none")
+
+
+def test_files_with_no_id_in_common_are_paired_by_order_only_on_request():
+    save_lines("a.csv", ["id,x", *(f"a{i},{i}.5" for i in range(12))])
+    save_lines("b.csv", ["name,y", *(f"b{i},{-i}.5" for i in range(12))])
+    keys = {"path": "a.csv", "listener_path": "b.csv", "split_by": "none"}
+    with pytest.raises(marl.UserError, match=r"task\.listener_table\.id_column=name"):
+        marl.make_env("referential", **keys)
+    keys["listener_table"] = {"id_column": "name"}
+    with pytest.raises(marl.UserError, match=r"task\.pair_by=order"):
+        marl.make_env("referential", **keys)
+    assert "a0 with b0; a11 with b11" in marl.make_env("referential", **keys, pair_by="order").game.data_account()

@@ -85,14 +85,12 @@ def test_the_agents_say_and_pick_what_they_do_in_their_env(keys):
 def test_rows_of_a_table_come_in_any_form():
     policy, table = trained(**{"task.path": ANIMALS}), pd.read_csv(ANIMALS)
     test = table.iloc[policy.data_record["rows"]["test"]]
-    for things in (test.to_dict("records"), list(test["animal"]), test.to_numpy(), test.to_numpy()[:, 1:]):
+    for things in (test.to_dict("records"), list(test["id"]), test.to_numpy(), test.to_numpy()[:, 1:]):
         agrees(policy, things)
     messages = marl.speak(policy, table.iloc[:, ::-1])
-    assert torch.equal(messages, marl.speak(policy, table["animal"]))
-    assert torch.equal(
-        marl.listen(policy, messages, table), marl.listen(policy, messages, [list(table["animal"])] * 40)
-    )
-    lineups = [list(table["animal"][:7])] * 2  # As long as a row.
+    assert torch.equal(messages, marl.speak(policy, table["id"]))
+    assert torch.equal(marl.listen(policy, messages, table), marl.listen(policy, messages, [list(table["id"])] * 40))
+    lineups = [list(table["id"][:7])] * 2  # As long as a row.
     assert torch.equal(marl.listen(policy, messages[:2], lineups), marl.listen(policy, messages[:2], table[:7]))
     for call, message in {
         lambda: marl.speak(policy, ["unicorn"]): "has the id 'unicorn'",

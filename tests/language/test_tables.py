@@ -80,7 +80,6 @@ def test_options_choose_attributes_symbols_and_eos(report):
     text = "name,size,message\nant,small,a.b\nbee,small,a.c\ncow,big,bc.\ndog,big,bc.\n"
     found = report(text, "--meaning", "Size", "--symbols", "characters", "--eos", ".")
     assert (found["attributes"], values(found)["length"], values(found)["distinct"]) == (["size"], 2.5, 2)
-    assert "name differs in every row" in report(text, "--symbols", "words")["notes"][-1]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +96,7 @@ def test_options_choose_attributes_symbols_and_eos(report):
         (CLEAN + "red,box,0.2 0.8,0\n", "must be discrete"),
         (CLEAN + "red,box,1,3,0\n", "line 6 has 5 cells, but the header on line 1 has 4"),
         ("a,message\nx,abc\n", "--symbols"),
+        ("name,size,message\na,x,1\nb,x,2\nc,y,3\nd,y,4\n", "'name' differs in every row"),
         ("a,A,message\n1,2,3\n", "two columns"),
         ("a,message\n\xe9,1\n", "not UTF-8"),
     ],

@@ -79,6 +79,16 @@ def save_resnet(folder="tiny-resnet"):
     return str(Path(folder).absolute())
 
 
+def save_image_model(folder, family, **config):
+    """A transformers model with no head, such as that of the family `IJepa`, for images of 16 by 16 pixels."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    settings = getattr(transformers, f"{family}Config")(**config or {"image_size": 16, "patch_size": 4, **_sizes()})
+    getattr(transformers, f"{family}Model")(settings).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return str(Path(folder).absolute())
+
+
 def _sizes():
     return {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 

@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -48,6 +49,23 @@ def test_a_run_that_no_longer_fits_is_refused_on_resuming(brief, machine):
     machine(2**16)
     with pytest.raises(marl.UserError, match="needs at least"):
         marl.resume(run, frames=128)
+
+
+class Greedy(marl.Callback):
+    def on_batch(self, *_):
+        torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_memory_that_runs_out_later_is_explained(brief):
+    with pytest.raises(marl.UserError, match=r"ran out of memory\. Lower num_envs"):
+        brief(callbacks=[Greedy()])
+
+
+def test_a_limit_on_addresses_counts_those_that_are_taken(monkeypatch):
+    Path("statm").write_text("900 100 0")
+    monkeypatch.setattr(capacity, "PROCESS", Path())
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1000 * os.sysconf("SC_PAGE_SIZE"), -1))
+    assert capacity.capacity(CPU) - capacity.in_use(CPU) == 100 * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.mark.parametrize(
