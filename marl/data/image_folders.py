@@ -13,7 +13,9 @@ import numpy as np
 from marl.data.dataset import MAX_ROWS, Attribute, listed
 from marl.errors import UserError
 
-SUFFIXES = tuple(".png .jpg .jpeg .jfif .jp2 .avif .heic .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split())  # noqa: SIM905
+SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jfif", ".jp2", ".avif", ".bmp", ".gif", ".tif", ".tiff")
+# Pillow cannot read the last four. They are listed so that they are refused, and not skipped.
+SUFFIXES += (".webp", ".tga", ".ppm", ".pgm", ".pbm", ".heic", ".heif", ".jxl", ".dcm")
 _SPLIT = re.compile(
     r"(.*[ _-])?((?P<train>train(ing)?)|(?P<test>test(ing)?)|(?P<validation>val|valid|validation|dev))"
     r"(?:[ _-]?(?:set|data|images|split|\d+))?",
@@ -70,7 +72,7 @@ def has_split_folders(folder: Path) -> bool:
 def layout_of(folder: Path) -> FolderLayout:
     """The classes are the first subfolders, other than splits, in which the images differ."""
     if not (names := image_names(folder)):
-        raise UserError(f"{folder} holds no images ({', '.join(SUFFIXES)}). For a table or array, name the file.")
+        raise UserError(f"{folder} holds no images ({listed(SUFFIXES)}). For a table or array, name the file.")
     paths = dict(zip(names, (name.split("/")[:-1] for name in names), strict=True))
     split = _split_level(list(paths.values()))
     if split is not None and (odd := [x for x, path in paths.items() if not _split_of("".join(path[split:][:1]))]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from marl.data.cells import BLANK, MISSING, NUMBER, tidy, value_of
 from marl.data.columns import numbers_in
-from marl.data.dataset import MAX_FEATURES, listed
+from marl.data.dataset import listed, require_size
 from marl.data.image_folders import SUFFIXES
 from marl.data.preparation import Preparation
 from marl.data.sheet import Column, Sheet, TableKeys
@@ -76,29 +76,26 @@ def names_rows(column: Column) -> bool:
 
 def all_roles(columns: Mapping[str, Column], sheet: Sheet, keys: TableKeys) -> dict[str, str]:
     """Return `id`, `label`, `category`, `continuous`, or why it is left out, for each column."""
-    names, doubtful = list(columns), []
-    roles = given_roles(names, keys)
-    things = functools.cache(lambda: len(set(sheet.rows)))
-    # An index comes last, so that a column called id is the id. Words come first, as they may exceed a limit.
-    order = {name: (name.casefold() in UNNAMED, bool(NUMBER.fullmatch(x.cells[0]))) for name, x in columns.items()}
-    for name, column in sorted(columns.items(), key=lambda item: order[item[0]]):
-        if name in roles:
-            continue
-        counts = Counter(column.cells)
+    names, doubtful, width = list(columns), [], 0
+    roles, things = given_roles(names, keys), functools.cache(lambda: len(set(sheet.rows)))
+    # A column called id comes first, to be the id, and an index last. Words precede numbers, to meet a limit early.
+    order = {x: (x.casefold() != "id", x.casefold() in UNNAMED, columns[x].cells[0][:1].isdecimal()) for x in names}
+    for name in (name for name in sorted(names, key=order.__getitem__) if name not in roles):
+        counts = Counter((column := columns[name]).cells)
+        many = len(counts) >= min(MIN_ROWS_FOR_IDS, len(sheet.rows)) or name.casefold() == "id"
         if all(value_of(cell) == value_of(column.cells[0]) for cell in counts):
             roles[name] = "left out, as it is the same in every row"
-        elif len(columns) > 1 and (name.casefold() in UNNAMED or names_rows(column)):
+        elif len(names) > 1 and (name.casefold() in UNNAMED or (many and names_rows(column))):
             roles[name] = "left out, as it is a further id" if "id" in roles.values() else "id"
         else:
             numeric = _is_numeric(counts)
+            roles[name] = "continuous" if numeric and keys.continuous_columns is None else "category"
             if _could_be_id(column, list(counts), numeric, names, things):
                 doubtful.append(name)
-            elif len(counts) > MAX_FEATURES and not numeric:
-                raise UserError(
-                    f"The column '{name}' of {sheet.path} has {len(counts):,} values. Each is a feature, and the limit "
-                    f"is {MAX_FEATURES:,} features. Add it to task.ignore_columns, or name it as task.id_column."
-                )
-            roles[name] = "continuous" if numeric and keys.continuous_columns is None else "category"
+            else:
+                width += len(counts) if roles[name] == "category" else 1
+                fix = "Each value of a category is a feature. Use fewer rows, or task.ignore_columns."
+                require_size(f"With the column '{name}', {sheet.path}", len(sheet.rows), width, fix)
     for name in [name for name, role in roles.items() if role == "continuous" and keys.continuous_columns is None]:
         values = np.unique(numbers_in(columns[name], sheet.separator))
         if len(values) <= MAX_WHOLE_VALUES and (values == values.round()).all():

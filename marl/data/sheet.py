@@ -85,8 +85,7 @@ class Sheet:
 
     @functools.cached_property
     def columns(self) -> list[Column]:
-        cells = list(itertools.chain.from_iterable(self.rows))
-        return [Column(self.path, name, cells[i :: len(self.names)], self.lines) for i, name in enumerate(self.names)]
+        return [Column(self.path, name, [row[i] for row in self.rows], self.lines) for i, name in enumerate(self.names)]
 
 
 def read_sheet(
