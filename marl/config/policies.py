@@ -9,6 +9,7 @@ from marl.config.groups import algo_of, make_policy, require_known_groups
 from marl.config.partners import make_partner, runs_in, spec_differences
 from marl.config.schema import RunConfig
 from marl.config.trust import names_of_outside_code
+from marl.data.encoding import same_encoder
 from marl.data.preparation import Preparation
 from marl.data.records import has_preparation, same_data
 from marl.envs.tasks import source_of
@@ -68,7 +69,7 @@ def _require_same_encoders(config: RunConfig) -> None:
         records = [ours, config.borrowed[run]["data"]]
         made = [Preparation.from_dict(own["preparation"]) for own in records if own and has_preparation(own)]
         revisions = [own.of(name).revision for own in made]
-        if len(set(revisions)) > 1:
+        if len(made) == 2 and not same_encoder(*(own.of(name) for own in made)):
             raise UserError(
                 f"The '{name}' of {run} was trained with another encoder, or another revision of it ({revisions[1]}, "
                 f"but {revisions[0]} here). Give task.encoder a folder with that model."

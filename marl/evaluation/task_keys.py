@@ -73,7 +73,7 @@ def _outdated(kind: Any, changes: Mapping[str, Any]) -> list[str]:
         # The run's preparation knows what each column is for.
         keys += [*COLUMN_KEYS, "sheet", *GRID_KEYS * bool(source), "text_column"]
         keys += ["image_size"] * (source != "images" and "listener_path" not in changes)
-        keys += ["header"] * (source != "table") + ["reader_version"] * (not source)
+        keys += ["header"] * (source != "table") + ["duplicate_labels"] * (not source)
     if Objects in bases and "views" in changes and changes["views"] is None:
         keys.append("n_views")
     if Objects in bases and "split_by" in changes:

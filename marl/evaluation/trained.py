@@ -9,6 +9,7 @@ from marl.config.policies import policy_of
 from marl.config.provenance import as_trained, rename_modules
 from marl.config.schema import Episodes, Seed, checked_for_play, config_for_play
 from marl.config.trust import names_of_outside_code, trusted_config
+from marl.devices.capacity import explaining_lack_of_memory
 from marl.devices.choice import choose_device, made_current
 from marl.envs.tasks import Task
 from marl.errors import UserError, unknown
@@ -53,6 +54,7 @@ def eval_device(folder: RunFolder) -> str:
     return str(folder.summary_so_far().get("eval_device", "cpu")).partition(":")[0]
 
 
+@explaining_lack_of_memory("Lower eval.episodes.")
 def play(
     policy: Policy,
     episodes: int | None = None,

@@ -20,7 +20,8 @@ from marl.runs.folder import RunFolder
 from marl.runs.sources import differing
 from marl.specs.spaces import unnest
 
-_MAY_DIFFER = ("run_dir", "device", "progress", "frames", "task.reader_version")
+_MIGRATED = ("task.reader_version", "groups.speaker.network.version", "groups.listener.network.version")
+_MAY_DIFFER = ("run_dir", "device", "progress", "frames", *_MIGRATED)
 _BEFORE_A_CONFIG = r"summary\.json|data\.json|\.lock|\..*\.tmp"
 
 
