@@ -15,7 +15,7 @@ from marl.checking.check import run_checks
 from marl.config.choices import GROUPS, choice_for
 from marl.config.compose import compose, preset_for
 from marl.config.names import NAMES_A_CLASS, resolve_names
-from marl.config.policies import describe_start, policy_of, warm_start
+from marl.config.policies import describe_start, policy_of, take_statistics, warm_start
 from marl.config.schema import RunConfig, Seed, build_section, describe_task, wrap_task
 from marl.config.targets import describe
 from marl.devices.choice import choose_device
@@ -25,7 +25,7 @@ from marl.envs.tasks import open_env
 from marl.errors import UserError
 from marl.evaluation import crossplay as pairings
 from marl.evaluation import inference
-from marl.evaluation.trained import load_policy, play
+from marl.evaluation.trained import Scores, load_policy, play
 from marl.export import Format, require_extra
 from marl.language.interventions import Intervention
 from marl.launch import launch
@@ -99,6 +99,7 @@ def make_policy(env: EnvBase, algo: Any = "mappo", *, seed: int = 0, **config: A
             )
     rng = Random.from_seeds([checked("seed", seed, Seed)], env.device or "cpu")
     typed.seed = seed
+    take_statistics(typed, env)
     policy = policy_of([typed], rng.fork("policy"), env.contract)
     for line in describe_start(warm_start([typed], policy)):
         log(line)
@@ -175,13 +176,16 @@ def resume(run: Path, *, trust_code: bool = False, accept_changes: bool = False,
     return runs[0] if runs[0].dir == Run(run).dir else runs
 
 
-def load(run: Path, checkpoint: str = "best", device: str = "cpu", *, trust_code: bool = False) -> Policy:
+def load(
+    run: Path, checkpoint: str = "best", device: str = "cpu", *, trust_code: bool = False, accept_changes: bool = False
+) -> Policy:
     """The policy of a run's `best` or `last` checkpoint: a TensorDictModule that acts greedily.
 
     Args:
         trust_code: let the run import and call code from outside this package. One that this process trained may.
+        accept_changes: use files that have changed since the run, and of which it has no copy, as they are now.
     """
-    return load_policy(run, checkpoint, str(device), trust_code)
+    return load_policy(run, checkpoint, str(device), trust_code, accept_changes)
 
 
 def evaluate(
@@ -195,10 +199,12 @@ def evaluate(
     sample: bool = False,
     partners: Mapping[str, Any] | None = None,
     trust_code: bool = False,
-) -> dict[str, float]:
+    allow_seen: bool = False,
+) -> Scores:
     """Scores on test episodes: `return`, `return/GROUP`, `length`, `success` if the task has it, and the env's metrics.
 
-    With the defaults this repeats the final evaluation of the policy's run.
+    With the defaults this repeats the final evaluation of the policy's run. The result is a dict, whose attribute
+    `things` says what the episodes were about, such as "10 held-out things".
 
     Args:
         intervene: `mute` or `shuffle` the messages.
@@ -207,28 +213,45 @@ def evaluate(
         sample: whether to draw the actions, instead of taking the most likely ones.
         partners: who plays a group, or one agent as `"GROUP/INDEX"`: a loaded policy, or as for `groups.NAME.policy`.
         trust_code: as for `load`, for the runs of partners.
+        allow_seen: accept a partner, or a run that this one borrowed from, that was trained on the test rows.
     """
     if channel and (origin := getattr(policy, "origin", None)):
         if not origin.get("channel"):
             raise UserError("This run has no added channel. A game's own channel has keys of the task, as task.noise.")
         policy = copy.copy(policy)
         policy.origin = origin | {"channel": origin["channel"] | dict(channel)}
-    return play(policy, episodes, seed, intervene, _instead(task), sample, partners, trust_code)[0]
+    return play(policy, episodes, seed, intervene, _instead(task), sample, partners, trust_code, allow_seen)[0]
 
 
 def crossplay(
-    *runs: Path, checkpoint: str = "best", episodes: int | None = None, sample: bool = False, trust_code: bool = False
+    *runs: Path,
+    checkpoint: str = "best",
+    episodes: int | None = None,
+    sample: bool = False,
+    task: Any = None,
+    trust_code: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Play the first group of every run with the other groups of every run, as `marl crossplay --json` does.
 
     Args:
         runs: run folders, or folders of seeds.
+        task: as for `evaluate`. It must settle every key in which the runs' tasks differ.
+        trust_code: as for `load`.
+        accept_changes: as for `load`.
     """
-    return pairings.crossplay(runs, checkpoint, episodes, trust_code, checked("sample", sample, bool))
+    sample = checked("sample", sample, bool)
+    return pairings.crossplay(runs, checkpoint, episodes, trust_code, sample, _instead(task), accept_changes)
 
 
 def solve(
-    policy: Policy, instances: Any, *, best_of: int | None = None, seed: int = 0, task: Any = None
+    policy: Policy,
+    instances: Any,
+    *,
+    best_of: int | None = None,
+    seed: int = 0,
+    task: Any = None,
+    extrapolate: bool = False,
 ) -> list[list[int]]:
     """A pointer policy's picks for each instance, greedy by default.
 
@@ -236,8 +259,9 @@ def solve(
         instances: an array `[instance, item, feature]`, or a list of arrays `[item, feature]` of any sizes.
         best_of: sample this many sequences, and keep the one with the highest reward.
         task: whose reward decides, if not the run's own.
+        extrapolate: accept features on another scale than those of training.
     """
-    return inference.solve(policy, instances, best_of, seed, _instead(task))
+    return inference.solve(policy, instances, best_of, seed, _instead(task), checked("extrapolate", extrapolate, bool))
 
 
 def export_policy(

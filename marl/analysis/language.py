@@ -1,14 +1,16 @@
 """Compute the lexicon and language metrics of a table of utterances, as plain data. Does not need torch."""
 
+import itertools
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from marl.analysis.utterances import Utterances, as_symbol, has_fractions, read_table
+from marl.data.utterances import BEFORE
 from marl.errors import UserError
 from marl.language import (
     Undefined,
@@ -31,6 +33,8 @@ from marl.language.tree_reconstruction import MAX_VALUES, count_cells
 PERMUTATIONS = 20
 TOPSIM_ROWS = 1_000
 MAX_SPEAKERS = 64
+MAX_FRACTIONS = 20
+"""A column with more different numbers, some of them fractions, is not taken for categories."""
 TREE_CELLS, TREE_BASELINE_CELLS = 100_000, 4_096
 """Up to these sizes, tree reconstruction error and its baseline take about a second each."""
 MATCHING_BASELINE_PAIRS, MATCHING_BASELINE_EDGES = 500_000, 20_000_000
@@ -52,12 +56,52 @@ def analyse_table(
 ) -> dict[str, Any]:
     if seed is not None and seed < 0:
         raise UserError(f"seed should be 0 or more, got {seed}.")
-    table, eos = read_table(path, meaning, symbols), None if eos is None else as_symbol(eos)
-    if eos is not None and not any(eos in message.split() for message in set(table.messages)):
-        table.notes.append(f"No message holds the end symbol {eos!r}.")
+    table = read_table(path, meaning, symbols)
+    for name, cells in table.meanings.items():
+        if not meaning and len(values := set(cells)) > MAX_FRACTIONS and any(map(has_fractions, values)):
+            raise UserError(
+                f"{path}: {name} holds {len(values):,} different numbers, like a measurement, but the metrics need "
+                "categories. Put its values into bins, or name the attributes with --meaning."
+            )
     verdict = "A table cannot show whether the listener uses the messages: that takes interventions on a run."
-    ends = {} if eos is None else dict.fromkeys(table.speakers, eos)
-    return {"source": str(path), **analyse(table, ends, seed or 0), "listening": "unknown", "verdict": verdict}
+    report = analyse(table, _end_symbols(table, eos), seed or 0)
+    return {"source": str(path), **report, "listening": "unknown", "verdict": verdict}
+
+
+def _end_symbols(table: Utterances, given: str | None) -> dict[str, str]:
+    """Return the end symbol of each speaker that has one: the `given` one, the table's, or one that it shows."""
+    if given == "none":
+        return {}
+    if given is not None:
+        if not any(as_symbol(given) in message.split() for message in set(table.messages)):
+            table.notes.append(f"No message holds the end symbol {given!r}.")
+        return dict.fromkeys(table.speakers, as_symbol(given))
+    if "eos" in table.context:
+        return {name: as_symbol(eos) for name, eos in zip(table.speakers, table.context["eos"], strict=True) if eos}
+    messages, ends = defaultdict(set), {}
+    for name, message in set(zip(table.speakers, table.messages, strict=True)):
+        messages[name].add(tuple(message.split()))
+    from_a_run = table.context.keys() >= {*BEFORE}  # Its messages are never padded.
+    for name, said in sorted(messages.items()):
+        longest = max(map(len, said))
+        endings = {message[-1:] for message in said if len(message) < longest}
+        inside = {symbol for message in said for symbol in message[:-1]}
+        if len(endings) == 1 and (ending := endings.pop()) and ending[0] not in inside and ending[0].isdigit():
+            ends[name] = ending[0]
+            table.notes.append(f"{ending[0]} is the end symbol of {name}: it ends every short message. See --eos.")
+        elif not from_a_run and len(padding := _padding(said)) == 1:
+            raise UserError(
+                f"In the messages of {name}, {padding[0]} is followed only by itself, as if it ended or padded them. "
+                f"Say whether it does, with --eos {padding[0]} or --eos none."
+            )
+    return ends
+
+
+def _padding(messages: Collection[Sequence[str]]) -> list[str]:
+    """List the symbols that are followed by nothing but themselves, and are so in at least two of these messages."""
+    repeated = Counter(message[-1] for message in messages if len(message) > 1 and message[-1] == message[-2])
+    followed = {first for message in messages for first, second in itertools.pairwise(message) if first != second}
+    return [symbol for symbol, count in repeated.items() if count > 1 and symbol not in followed]
 
 
 def analyse(table: Utterances, ends: Mapping[str, str], seed: int) -> dict[str, Any]:

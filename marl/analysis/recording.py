@@ -16,6 +16,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl.analysis.step_table import StepTable
+from marl.config.held_out import things_of
 from marl.config.schema import Episodes, RunConfig, Seed
 from marl.envs.game import Split
 from marl.envs.random_play import act_at_random
@@ -23,7 +24,7 @@ from marl.envs.tasks import Task
 from marl.errors import UserError
 from marl.evaluation.conditions import trained_task
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.trained import load_policy
+from marl.evaluation.trained import load_policy, tested_things
 from marl.evaluation.transcript import Transcript
 from marl.evaluation.video import MAX_EPISODES, Video
 from marl.randomness import Random
@@ -38,9 +39,9 @@ CHUNK_BYTES = 2**22
 
 
 def record_run(
-    run: Path, checkpoint: str, trust_code: bool, out: str | None, **options: Any
+    run: Path, checkpoint: str, trust_code: bool, out: str | None, accept_changes: bool = False, **options: Any
 ) -> tuple[Path, dict[str, Any]]:
-    policy = load_policy(run, checkpoint, "cpu", trust_code)
+    policy = load_policy(run, checkpoint, "cpu", trust_code, accept_changes)
     folder = _unused(out, RunFolder.open(run).dir / "recording")
     about = {"run": str(run), "checkpoint": checkpoint}
     return folder, _record(trained_task(policy), policy, policy.origin, folder, about, **options)
@@ -116,6 +117,8 @@ def _record(
                 steps += len(chunk)
         about = {"format_version": FORMAT_VERSION, **about, "task": config["task"], "split": split, "seed": seed}
         about |= {"episodes": episodes, "steps": steps, "scores": scores, "notes": video.notes + table.notes}
+        trained = about["run"] and split == "test"
+        about["things"] = tested_things(policy, task) if trained else things_of(task, split)
         about["attributes"] = {str(name): list(map(str, values)) for name, values in buffer.attributes.items()}
         (draft / "recording.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
     return about

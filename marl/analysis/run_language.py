@@ -23,7 +23,7 @@ from marl.envs.game_env import GameEnv
 from marl.errors import IllegalAction, UserError
 from marl.evaluation.conditions import trained_task
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.trained import load_policy
+from marl.evaluation.trained import load_policy, tested_things
 from marl.evaluation.transcript import Speaker, Transcript, speakers_of
 from marl.language import Undefined
 from marl.language.arrays import Array, Messages
@@ -41,7 +41,13 @@ CONFIDENCE = 0.999
 
 
 def analyse_run(
-    run: Path, seed: int | None, checkpoint: str | None, episodes: int | None, out: str | None, trust_code: bool = False
+    run: Path,
+    seed: int | None,
+    checkpoint: str | None,
+    episodes: int | None,
+    out: str | None,
+    trust_code: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Return a report on a run's language, and write its utterances to a CSV file, with any contact sheets beside it.
 
@@ -52,7 +58,7 @@ def analyse_run(
         raise UserError(f"--out must name a .csv file, got {path}.")
     if out and path.exists():
         raise UserError(f"{path} already exists, and --out never overwrites. Name a new file.")
-    policy = load_policy(run, checkpoint or "best", "cpu", trust_code)
+    policy = load_policy(run, checkpoint or "best", "cpu", trust_code, accept_changes)
     config = policy.origin
     task = trained_task(policy)
     count = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
@@ -65,6 +71,7 @@ def analyse_run(
         return contextlib.closing(Evaluator(task, split, episodes, rng, config["num_envs"], config["guard"]))
 
     source = {"source": str(run), "checkpoint": checkpoint or "best", "episodes": count}
+    source["things"] = tested_things(policy, task)
     if any(actor.talks for actor in policy.actors) and not speakers_of(policy.contract):
         if out:
             raise UserError("This run's messages stay inside its networks, so there is no table. Leave out --out.")
@@ -93,6 +100,8 @@ def analyse_run(
         table.notes.append("The task names no meanings. For a lexicon, give the game `attributes` and `meaning`.")
     # Not the run's seed, so that the table alone gives the same baselines.
     ends = {speaker.name: str(speaker.eos) for speaker in transcript.speakers if speaker.eos is not None}
+    if ends:
+        table.context["eos"] = [ends.get(name, "") for name in table.speakers]
     report = analyse(table, ends, seed or 0)
     with evaluator("test", min(count, influence.EPISODES)) as play:
         for speaker in (speaker for speaker in transcript.speakers if speaker.name in report["speakers"]):

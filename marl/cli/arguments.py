@@ -13,6 +13,8 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("run", metavar="DIR", help="a run folder")
         if run or name in ("language", "crossplay", "record", "report"):
             sub.add_argument("--trust-code", action="store_true", help="let a run import code from outside marl")
+        if name in ("resume", "eval", "language", "crossplay", "record"):
+            sub.add_argument("--accept-changes", action="store_true", help="go on although your files have been edited")
         if overrides:
             sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=overrides)
         return sub
@@ -21,13 +23,12 @@ def parser() -> argparse.ArgumentParser:
     train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
     train.add_argument("--cfg", choices=["job"], help="print the resolved config, with every key, and stop")
 
-    resume = command("resume", "continue a run exactly", "frames=TOTAL, device=..., progress=false", run=True)
-    resume.add_argument("--accept-changes", action="store_true", help="go on although your files have been edited")
+    command("resume", "continue a run exactly", "frames=TOTAL, device=..., progress=false", run=True)
 
     evaluate = command(
         "eval",
         "evaluate a run; by default, repeat its final evaluation",
-        "what to change: task.KEY=..., channel.KEY=... or partners.GROUP=...",
+        "what to change: task.KEY=..., channel.KEY=..., partners.GROUP=... or eval.allow_seen=true",
         run=True,
     )
     evaluate.add_argument("--sample", action="store_true", help="draw actions, instead of taking the most likely ones")
@@ -51,13 +52,17 @@ def parser() -> argparse.ArgumentParser:
     )
     of_table = language.add_argument_group("for a table")
     of_table.add_argument("--meaning", nargs="+", metavar="COLUMN", help="the columns that are attributes")
-    of_table.add_argument("--eos", metavar="SYMBOL", help="the symbol that ends a message; default: none")
+    of_table.add_argument(
+        "--eos", metavar="SYMBOL", help="the symbol that ends a message, or none; default: the table's"
+    )
     of_table.add_argument("--symbols", choices=["words", "characters"], help="what one symbol of a message is")
 
     cross = command("crossplay", "play every run's first group with every run's other groups, and rate opponents")
     cross.add_argument("--sample", action="store_true", help="draw actions, instead of taking the most likely ones")
     cross.add_argument("--metric", metavar="NAME", help="default: success if there is one, else the row's return")
-    cross.add_argument("runs", nargs="+", metavar="DIR", help="run folders, or folders of seeds")
+    cross.add_argument(
+        "runs", nargs="+", metavar="DIR", help="run folders, or folders of seeds; then any task.KEY=VALUE"
+    )
     cross.add_argument("--checkpoint", choices=["best", "last"], default="best")
     cross.add_argument("--episodes", type=int, metavar="N")
     cross.add_argument("--json", action="store_true", help="print one JSON object")
@@ -86,7 +91,9 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="+", metavar="DIR", help="folders with runs at any depth")
     report.add_argument("--out", required=True, help="a new folder, or an earlier report")
     report.add_argument(
-        "--metric", metavar="NAME", help="default: success if every task has it, else the learners' return"
+        "--metric",
+        metavar="NAME",
+        help="default: success if every task has it, else the learners' return; with --metric=-NAME, lower is better",
     )
     report.add_argument("--threshold", type=float, metavar="X", help="the score that succeeds; for success, 0.9")
     report.add_argument("--no-play", action="store_true", help="load no policy: leave out lexicons and cross-play")

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,9 +16,9 @@ from marl import api
 from marl.checking.check import run_checks
 from marl.config import compose
 from marl.config.schema import RunConfig
+from marl.data.cells import printable
 from marl.errors import UserError, unknown
-from marl.evaluation.crossplay import crossplay
-from marl.evaluation.trained import eval_device
+from marl.evaluation.trained import eval_device, load_policy
 from marl.launch import launch
 from marl.notices import log
 from marl.runs.console import format_scores
@@ -56,7 +57,9 @@ def run_resume(arguments: Namespace) -> None:
 def run_eval(arguments: Namespace) -> None:
     overrides = [re.sub(r"^\+*groups\.([^.=]+)\.policy=", r"partners.\1=", own) for own in arguments.overrides]
     changes = _changes(overrides, "task.noise=0.1")
-    if others := [key for key in changes if key not in ("task", "channel", "partners")]:
+    if isinstance(changes.get("eval"), dict) and list(changes["eval"]) == ["allow_seen"]:
+        changes |= changes.pop("eval")
+    if others := [key for key in changes if key not in ("task", "channel", "partners", "allow_seen")]:
         raise UserError(
             f"{others[0]} cannot change in an evaluation. Only task.KEY, channel.KEY and partners.GROUP can; for the "
             "episodes and the seed, see --help."
@@ -66,19 +69,31 @@ def run_eval(arguments: Namespace) -> None:
         device = arguments.device
         if device is None and (device := eval_device(RunFolder.open(arguments.run))) != "cpu":
             log(f"Device: {device} (as in this run's final evaluation, which failed on the CPU)")
-        policy = api.load(arguments.run, arguments.checkpoint, device, trust_code=arguments.trust_code)
+        policy = load_policy(
+            arguments.run, arguments.checkpoint, device, arguments.trust_code, arguments.accept_changes
+        )
         options = {key: getattr(arguments, key) for key in ("seed", "intervene", "sample", "trust_code")}
         scores = api.evaluate(policy, arguments.episodes, **options, **changes)
-    print(json.dumps(scores) if arguments.json else f"{scores['episodes']:,} episodes: {format_scores(scores)}")
+    tested = f"Tested on {printable(scores.things)}."
+    if arguments.json:
+        log(tested)
+        print(json.dumps(scores))
+    else:
+        print(f"{scores['episodes']:,} episodes: {format_scores(scores)}\n{tested}")
 
 
 def run_crossplay(arguments: Namespace) -> None:
+    # The folders of a sweep have = in their names.
+    overrides = [word for word in arguments.runs if re.match(r"(task|channel)[.=]", word) and not Path(word).is_dir()]
+    runs, changes = [word for word in arguments.runs if word not in overrides], _changes(overrides, "task.noise=0.1")
+    task = changes.pop("task", {})
+    if changes and not isinstance(task, dict):
+        raise UserError("Give cross-play either another task or keys of the runs' channel, not both.")
+    options = {key: getattr(arguments, key) for key in ("checkpoint", "episodes", "sample", "trust_code")}
     with contextlib.redirect_stdout(sys.stderr):
-        result = crossplay(
-            arguments.runs, arguments.checkpoint, arguments.episodes, arguments.trust_code, arguments.sample
+        result = api.crossplay(
+            *runs, task=task | changes if changes else task, accept_changes=arguments.accept_changes, **options
         )
-    for note in result["notes"]:
-        log(f"Warning: {note}")
     if arguments.json:
         print(json.dumps(result))
         return
@@ -97,6 +112,7 @@ def run_crossplay(arguments: Namespace) -> None:
         print(
             f"{own}: " * (own != name) + "self-play {self_play:.3f}, cross-play {cross_play:.3f}".format(**tables[own])
         )
+    print(f"Tested on {printable(result['things'])}.")
     if "ratings" in result:
         print("Elo ratings, with 95% intervals")
         for i, (run, own) in enumerate(zip(result["runs"], result["ratings"], strict=True)):

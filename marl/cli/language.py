@@ -35,9 +35,10 @@ def run_language(arguments: Namespace) -> None:
         if source.is_dir():
             from marl.analysis.run_language import analyse_run
 
-            report = analyse_run(source, arguments.seed, **options, trust_code=arguments.trust_code)
+            consent = {"trust_code": arguments.trust_code, "accept_changes": arguments.accept_changes}
+            report = analyse_run(source, arguments.seed, **options, **consent)
             if arguments.teach:
-                report["ease_of_teaching"] = _teach(source, arguments.teach, arguments.trust_code)
+                report["ease_of_teaching"] = _teach(source, arguments.teach, **consent)
         else:
             report = analyse_table(source, arguments.seed, **options)
     text = json.dumps(report, allow_nan=False) if arguments.json else "\n".join(map(printable, _lines(report)))
@@ -46,10 +47,10 @@ def run_language(arguments: Namespace) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _teach(run: Path, frames: int, trust_code: bool) -> dict[str, Any]:
+def _teach(run: Path, frames: int, trust_code: bool, accept_changes: bool) -> dict[str, Any]:
     from marl.methods.teaching import ease_of_teaching
 
-    found = ease_of_teaching(run, frames, trust_code=trust_code)
+    found = ease_of_teaching(run, frames, trust_code=trust_code, accept_changes=accept_changes)
     curve = {"frames": found.curve.index.tolist(), "curve": found.curve.tolist()}
     return {"score": found.score, "mean": found.mean, "std": found.std, "listeners": found.curves.shape[1]} | curve
 
@@ -77,6 +78,7 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
             for label, scores in (report["splits"] | tampered).items()
         ]
         yield from aligned([["", *names, ""], *rows])
+        yield f"Tested on {report['things']}."
     if taught := report.get("ease_of_teaching"):
         yield (
             f"Ease of teaching: {taught['mean']:.3f} +- {taught['std']:.3f}, the mean {taught['score']} of "

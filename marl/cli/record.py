@@ -23,6 +23,7 @@ def run_record(arguments: Namespace) -> None:
     if not words or (folders and len(words) > 1):
         raise UserError("Give one run folder to record its policy, or else task=... and its keys for a random policy.")
     if folders:
+        options["accept_changes"] = arguments.accept_changes
         folder, about = record_run(Path(words[0]), arguments.checkpoint or "best", arguments.trust_code, **options)
     else:
         keys = [word.lstrip("+~").partition("=")[0].partition(".")[0] for word in words]
@@ -36,6 +37,7 @@ def run_record(arguments: Namespace) -> None:
         print(printable(f"Note: {note}"))
     who = f"the {about['checkpoint']} checkpoint" if about["run"] else "a random policy"
     print(f"{about['episodes']:,} {about['split']} episodes of {who}: {format_scores(about['scores'])}")
+    print(f"Played on {printable(about['things'])}.")
     print(f"Recorded {about['steps']:,} steps in {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
 
 

@@ -4,35 +4,64 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torchrl.envs import EnvBase
+
 from marl.config import targets
-from marl.config.groups import algo_of, make_policy, require_known_groups
+from marl.config.groups import algo_of, make_policy, model_of, require_known_groups
+from marl.config.held_out import require_same_features, require_unseen
 from marl.config.partners import make_partner, runs_in, spec_differences
 from marl.config.schema import RunConfig
 from marl.config.trust import names_of_outside_code
-from marl.data.preparation import Preparation
-from marl.data.records import has_preparation, same_data
-from marl.envs.tasks import source_of
+from marl.envs.statistics import normalisers, require_same_statistics, start_from
 from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
 from marl.nets.modules import with_frozen_matched
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.runs.borrowed import read_actors
+from marl.runs.borrowed import lineage, read_actors
 from marl.specs.contract import Contract
 
 
 def borrow(config: RunConfig) -> dict[str, Any]:
-    """Read the runs that one seed's config names, unless `config.borrowed` has them already."""
-    wanted = [(f"The policy of '{name}'", run) for name, own in config.partners.items() for run in runs_in(own)]
+    """Read the runs that one seed's config names and check their data, unless `config.borrowed` has them already."""
+    partners = [(name, run) for name, partner in config.partners.items() for run in runs_in(partner)]
+    wanted = [(f"The policy of '{name}'", run) for name, run in partners]
     wanted += [("init_from", config.init_from)]
-    wanted += [(f"groups.{name}.init_from", own.get("init_from")) for name, own in config.groups.items()]
+    wanted += [(f"groups.{name}.init_from", node.get("init_from")) for name, node in config.groups.items()]
+    read = {}
     for key, run in wanted:
-        if run and run not in config.borrowed and not config.teacher_in_checkpoint:
+        if run and run not in config.borrowed and run not in read and not config.teacher_in_checkpoint:
             try:
-                config.borrowed[run] = read_actors(run, config.seed)
+                read[run] = read_actors(run, config.seed)
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
+    if config.task:
+        require_unseen(config.task, lineage(read.values()), bool(config.eval.allow_seen))
+        for name, run in partners:
+            if run in read:
+                require_same_features(config.task, read[run], name)
+    config.borrowed.update(read)
     return config.borrowed
+
+
+def take_statistics(config: RunConfig, env: EnvBase) -> None:
+    """Give the env's normalising transforms the statistics that the borrowed weights were trained behind.
+
+    They stay fixed for a frozen partner, and go on being fitted after a warm start.
+    """
+    records = list(borrow(config).values())
+    if not records:
+        return
+    if not records[0].get("kept"):
+        require_same_statistics({record["run"]: record["statistics"] for record in records})
+        if not records[0]["statistics"] and (transforms := list(normalisers(env))):
+            raise UserError(
+                f"{records[0]['run']} was trained without normalising transforms, so its weights would misread what "
+                f"this env's {', '.join(transforms)} gives. Use the task that it was trained on."
+            )
+    if records[0]["statistics"]:
+        frozen = any(runs_in(partner) for partner in config.partners.values())
+        start_from(env, records[0]["statistics"], keep_fitting=not frozen)
 
 
 def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> Policy:
@@ -49,7 +78,7 @@ def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> 
             actor.requires_grad_(False).frozen = True
         return policy
     borrowed, algos = list(map(borrow, members)), [algo_of(config.groups, name, config.algo) for name in learners]
-    _require_same_encoders(config)
+    _keep_normalisers(config, learners)
     allowed = names_of_outside_code([config.groups, targets.describe(config.model)])
     styles = [algo.style for algo in algos if algo.needs_all_groups][:1]
     partners = {
@@ -57,22 +86,34 @@ def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> 
         for group in contract.groups
         if (own := config.partners.get(group.name))
     }
-    return make_policy(rng, contract, config.algo, config.model, config.groups, partners)
+    policy = make_policy(rng, contract, config.algo, config.model, config.groups, partners)
+    policy.lenders = lineage(record for copies in borrowed for record in copies.values())
+    return policy
 
 
-def _require_same_encoders(config: RunConfig) -> None:
-    """Refuse a stored partner that learned on the features of another pretrained model, even of the same width."""
-    stored = [(name, run) for name, own in config.partners.items() for run in runs_in(own)]
-    ours = source_of(config.task).data_record() if stored and config.task else None
-    for name, run in stored:
-        records = [ours, config.borrowed[run]["data"]]
-        made = [Preparation.from_dict(own["preparation"]) for own in records if own and has_preparation(own)]
-        revisions = [own.of(name).revision for own in made]
-        if len(set(revisions)) > 1:
+def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
+    """Turn `model.normalise` on for the groups that start from weights which were trained with it.
+
+    The config's sections change in place, as all seeds share them, and the run stores them so.
+    """
+    normalised = []
+    for name in (name for name in learners if not config.groups.get(name, {}).get("same_as")):
+        record = config.borrowed.get(config.groups.get(name, {}).get("init_from") or config.init_from, {})
+        if record.get("kept") or name not in record.get("groups", ()):
+            continue
+        if record["groups"][name]["model"].get("normalise"):
+            normalised.append(name)
+        elif model_of(config.groups, name, config.model).normalise:
             raise UserError(
-                f"The '{name}' of {run} was trained with another encoder, or another revision of it ({revisions[1]}, "
-                f"but {revisions[0]} here). Give task.encoder a folder with that model."
+                f"'{name}' was trained on raw observations in {record['run']}, so its weights would misread "
+                "standardised ones. Set model.normalise=false."
             )
+    if len(normalised) == len(learners):
+        config.model.normalise = True
+    for name in normalised:
+        if not model_of(config.groups, name, config.model).normalise:
+            node = config.groups.setdefault(name, {})
+            node["model"] = (node.get("model") or {}) | {"normalise": True}
 
 
 def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[str, Any]]:
@@ -93,10 +134,12 @@ def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[s
             )
     unfit = [name for name, own in report.items() if not own["taken"]]
     for name in unfit:
-        if len(unfit) == len(report) or config.groups.get(name, {}).get("init_from"):
+        record = config.borrowed[report[name]["run"]]
+        expected = name in record["groups"] and not record.get("kept")
+        if expected or len(unfit) == len(report) or config.groups.get(name, {}).get("init_from"):
             raise UserError(
                 f"No weights of {report[name]['run']} fit '{name}': {report[name]['cause']}. Use the task and model "
-                "keys in that run's config.yaml, or leave init_from out for this group."
+                "keys in that run's config.yaml, or start only the other groups from it, with groups.NAME.init_from."
             )
     return report
 
@@ -132,6 +175,9 @@ def _take_layers(actor: BaseActor, run: str, records: Sequence[Mapping[str, Any]
     if not set(ends) & set(taken):
         theirs = next(group for group in Contract.from_dict(records[0]["contract"]).groups if group.name == name)
         return nothing | {"cause": "; ".join(spec_differences(actor.group, theirs)) or "its model has other sizes"}
+    theirs_only = sorted({key.rpartition(".")[0] for key in weights[0] if not key.endswith(".frozen_hash")} - {*layers})
+    if theirs_only and len(taken) == len(layers) and not records[0].get("kept"):
+        return nothing | {"cause": f"its model also has {', '.join(theirs_only)}, without which the rest means nothing"}
     for key in (key for layer in taken for key in layers[layer]):
         for share, own in zip(state[key].detach().tensor_split(stack), weights, strict=True):
             share.copy_(own[key])
@@ -143,19 +189,8 @@ def describe_start(report: Mapping[str, Mapping[str, Any]]) -> list[str]:
 
     def line(name: str, run: str, taken: list[str], new: list[str], cause: str = "") -> str:
         if not taken:
-            return f"Warning: '{name}' has all new weights, since none of {run} fit: {cause}."
+            return f"Start of '{name}' from new weights, as {run} has none for it: {cause}."
         return f"Start of '{name}' from {run}. Taken: {', '.join(taken)}. New: {', '.join(new) or 'none'}."
 
     lines = [line(name, **own) for name, own in report.items()]
     return lines + ["Critics and optimisers start anew."] * bool(lines)
-
-
-def data_warnings(config: RunConfig) -> list[str]:
-    """For each borrowed run that had other data or splits, why the test score may mislead."""
-    ours = source_of(config.task).data_record()
-    return [
-        f"{run} was trained on other data or splits. It may have been trained on this run's test rows, and its "
-        "features may have been scaled otherwise. For a held-out score, give both the same data and split keys."
-        for run, record in config.borrowed.items()
-        if ours is not None and not same_data(ours, record["data"])
-    ]

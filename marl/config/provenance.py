@@ -7,21 +7,23 @@ import builtins
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from marl.config.schema import RunConfig
-from marl.config.targets import add_import_path, targets_in
+from marl.config.targets import add_import_path, locate, targets_in
 from marl.config.trust import names_of_outside_code
 from marl.envs.adapters.interpreters import RUN_COPY
 from marl.envs.tasks import source_of
 from marl.errors import UserError
 from marl.notices import log
 from marl.runs.folder import Run
+from marl.runs.imported import is_stale
 from marl.runs.sources import (
     SCRIPT,
     Sources,
@@ -33,34 +35,31 @@ from marl.runs.sources import (
     script_definitions,
 )
 from marl.settings import checked
-from marl.specs.spaces import unnest
+
+_CHANGED = "changed"
+"""In place of the fingerprint of a source file that is known to differ."""
 
 
 def sources_of(config: RunConfig) -> Sources:
-    """The user's files that a run of this config depends on."""
+    """Find the user's files that a run of this config depends on, and refuse any that this process runs otherwise."""
     stored = config.to_dict()
-    task = [*targets_in(stored["task"]), *getattr(config.task, "imports", ())]
-    values = () if source_of(config.task).data_record() else unnest(stored["task"], ()).values()
-    return find_sources(task, list(targets_in(stored)), stored["import_path"], values)
-
-
-def edited_since_import(sources: Sources) -> list[str]:
-    """The files that are no longer what this process runs, as far as Python's cached bytecode tells."""
-    found = []
-    for name, home in sources.homes.items():
-        module = sys.modules.get(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
-        if (cached := getattr(module, "__cached__", None)) and os.path.isfile(cached):
-            header, now = Path(cached).read_bytes()[:16], Path(home, name).stat()
-            stamps = [int.from_bytes(header[i : i + 4], "little") for i in (4, 8, 12)]
-            found += [name] * (not stamps[0] and stamps[1:] != [int(now.st_mtime) % 2**32, now.st_size % 2**32])
-    return found
+    task, names = [*targets_in(stored["task"]), *getattr(config.task, "imports", ())], list(targets_in(stored))
+    values = () if source_of(config.task).data_record() else _values(stored["task"])
+    bases = [base.__module__ for name in names for base in getattr(locate(name), "__mro__", ())]
+    sources = find_sources(task, names, stored["import_path"], values, bases)
+    if stale := [name for name, home in sources.homes.items() if name != SCRIPT and is_stale(Path(home), name)]:
+        raise UserError(
+            f"{', '.join(stale)} was edited after Python imported it, so the file is not the code that would train. "
+            "Restart Python, or use importlib.reload."
+        )
+    return sources
 
 
 def changes_for_resuming(run: Run, config: Mapping[str, Any]) -> list[str]:
     """Make the run's modules importable from their own folder or else its copy, and name the files that differ."""
-    changed = _changed_data(run, config) + _changed_script(run, config)
+    changed = _changed_data((run.sources or {}).get("data", {}), _values(config["task"])) + _changed_script(run, config)
     for top, files in _packages(run, config).items():
-        home = _home(run, config, top, files) or _copy(run, files).absolute()
+        home = _home(run, config, top, files) or (run.dir / "source").absolute()
         if top not in sys.modules and home_of(top) != home:
             sys.path.insert(0, str(home))
             importlib.invalidate_caches()
@@ -68,25 +67,73 @@ def changes_for_resuming(run: Run, config: Mapping[str, Any]) -> list[str]:
     return changed
 
 
-def as_trained(run: Run, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The config with names that lead to the code which the run was trained with, and the modules that were renamed."""
+@dataclass
+class AsTrained:
+    """A run's config, with names that lead to the code which it was trained with.
+
+    Attributes:
+        renamed: the new name of each top-level module that is imported from the run's copy.
+        task_files: for `require_unchanged_files`, since only playing the run's own task needs them.
+    """
+
+    config: dict[str, Any]
+    renamed: dict[str, str]
+    task_files: dict[str, str]
+
+
+def as_trained(run: Run, config: dict[str, Any], accept_changes: bool) -> AsTrained:
+    """Use the run's copy of a file that has changed. Refuse one of which it has none, unless changes are accepted."""
     for folder in _import_path(config):
         add_import_path(folder)
-    packages, renamed = _packages(run, config), {}
-    for name in _changed_data(run, config) + _changed_script(run, config):
-        log(f"Warning: {name} has changed since {run.dir} was trained, so its scores may differ.")
-    if any((home := home_of(top)) is None or _changed(home, files) for top, files in packages.items()):
+    packages, renamed, sources = _packages(run, config), {}, run.sources or {}
+    lost = dict.fromkeys(_changed_script(run, config), SCRIPT)
+    if not all(_importable(top, files) for top, files in packages.items()):
         homes = {top: _home(run, config, top, files) for top, files in packages.items()}
-        files = {name: own for files in packages.values() for name, own in files.items()}
-        edited = [name for top, home in homes.items() if home for name in _changed(home, packages[top])]
-        if edited:
+        paths, replaced = {}, []
+        for top, files in packages.items():
+            for name, fingerprint in files.items():
+                original, copy = (homes[top] or run.dir / "source") / name, run.dir / "source" / name
+                paths[name] = copy if copy.is_file() else original
+                if copy.is_file() and not _matches(copy, fingerprint):
+                    raise UserError(f"{copy} is not the file that the run was trained with. Put that file back.")
+                if not _matches(paths[name], fingerprint):
+                    lost[str(original if homes[top] else name)] = name
+                elif not _matches(original, fingerprint):
+                    replaced.append(str(original))
+        if replaced:
             log(
-                f"Warning: {', '.join(edited)} has changed since {run.dir} was trained. The run's own copy is used. To "
-                "play another version of a game, give it as the task."
+                f"{', '.join(replaced)} has changed since {run.dir} was trained, so the run's copy is used. To play "
+                "another version of a game, give it as the task."
             )
-        package = _Copies.install(_copy(run, files), homes, files)
+        package = _Copies.install(run.dir / "source", paths, homes)
         renamed = {top: f"{package}.{top}" for top in packages}
-    return rename_modules(config, renamed, names_of_outside_code(config)), renamed
+    task_files = {} if accept_changes else sources.get("data", {}) | dict.fromkeys(lost, _CHANGED)
+    policy_has_code = names_of_outside_code({key: config.get(key) for key in ("algo", "model", "groups")})
+    if lost and not accept_changes and (policy_has_code or set(lost.values()) - set(sources.get("of_task", ()))):
+        raise UserError(_refusal(list(lost)))
+    return AsTrained(rename_modules(config, renamed, names_of_outside_code(config)), renamed, task_files)
+
+
+def require_unchanged_files(task_files: Mapping[str, str], instead: Any = None) -> None:
+    """Refuse to play a run's task if one of its files has changed.
+
+    Args:
+        instead: another task, which needs none of them, or keys to change. A key that names a file accepts it as it is.
+    """
+    if instead and not isinstance(instead, Mapping):
+        return
+    named = _values(instead or {})
+    changed = [name for name, fingerprint in task_files.items() if fingerprint == _CHANGED]
+    data = {name: fingerprint for name, fingerprint in task_files.items() if name not in changed and name not in named}
+    if changed := changed + _changed_data(data, data):
+        raise UserError(_refusal(changed))
+
+
+def _refusal(changed: Sequence[str]) -> str:
+    return (
+        f"{', '.join(changed)} has changed or gone since the run was trained, so a score would be of something else. "
+        "Put it back, or use it as it is now: add --accept-changes (in marl.load, accept_changes=True)."
+    )
 
 
 def rename_modules(node: Any, renamed: Mapping[str, str], names: set[str] | None = None) -> Any:
@@ -123,15 +170,30 @@ def _home(run: Run, config: Mapping[str, Any], top: str, files: Mapping[str, str
     return next((own for own in places if not _changed(own, files)), next(iter(places), None))
 
 
+def _matches(path: Path, fingerprint: str) -> bool:
+    return path.is_file() and digest(path.read_bytes()) == fingerprint
+
+
 def _changed(home: Path, files: Mapping[str, str]) -> list[str]:
-    paths = {home / name: own for name, own in files.items()}
-    return [str(path) for path, own in paths.items() if not path.is_file() or digest(path.read_bytes()) != own]
+    return [str(home / name) for name, fingerprint in files.items() if not _matches(home / name, fingerprint)]
 
 
-def _changed_data(run: Run, config: Mapping[str, Any]) -> list[str]:
-    stored = (run.sources or {}).get("data", {})
-    now = data_digests(own for own in unnest(config["task"], ()).values() if isinstance(own, str) and own in stored)
-    return [name for name, own in stored.items() if now.get(name) != own]
+def _importable(top: str, files: Mapping[str, str]) -> bool:
+    """Whether importing this module gives the code that has these fingerprints."""
+    home = home_of(top)
+    return home is not None and not _changed(home, files) and not any(is_stale(home, name) for name in files)
+
+
+def _values(node: Any) -> list[str]:
+    """List the strings in a config node, at any depth. Some may name files."""
+    if isinstance(node, Mapping | list | tuple):
+        return [text for item in (node.values() if isinstance(node, Mapping) else node) for text in _values(item)]
+    return [os.fspath(node)] if isinstance(node, str | os.PathLike) else []
+
+
+def _changed_data(stored: Mapping[str, str], named: Iterable[str]) -> list[str]:
+    now = data_digests(name for name in named if name in stored)
+    return [name for name, fingerprint in stored.items() if now.get(name) != fingerprint]
 
 
 def _changed_script(run: Run, config: Mapping[str, Any]) -> list[str]:
@@ -140,36 +202,40 @@ def _changed_script(run: Run, config: Mapping[str, Any]) -> list[str]:
     return [f"the run's code in {sys.modules['__main__'].__file__}"] if now and digest(now) != stored else []
 
 
-def _copy(run: Run, files: Mapping[str, str]) -> Path:
-    if damaged := _changed(run.dir / "source", files):
-        raise UserError(f"{damaged[0]} is not the file that the run was trained with. Put that file back.")
-    return run.dir / "source"
-
-
 class _Copies(MetaPathFinder):
-    """Imports a run's copy as a package of its own, so that any versions of a module can be in one process.
+    """Imports a run's files as a package of its own, so that any versions of a module can be in one process.
 
     Its modules find each other under their usual names. Their `__file__` is the original's, for the data beside it.
+
+    Args:
+        paths: the file to read for each module, by its path below the folder that it is imported from.
     """
 
-    def __init__(self, package: str, folder: Path, homes: Mapping[str, Path | None]) -> None:
-        self.package, self.folder, self.homes = package, folder, homes
+    def __init__(self, package: str, paths: Mapping[str, Path], homes: Mapping[str, Path | None]) -> None:
+        self.package, self.paths, self.homes = package, paths, homes
 
     @classmethod
-    def install(cls, folder: Path, homes: Mapping[str, Path | None], files: Mapping[str, str]) -> str:
-        package = RUN_COPY + digest(repr((files, homes)).encode())[:12]
+    def install(cls, copies: Path, paths: Mapping[str, Path], homes: Mapping[str, Path | None]) -> str:
+        paths = {name: path.absolute() for name, path in paths.items() if path.is_file()}
+        versions = {name: digest(path.read_bytes()) for name, path in paths.items()}
+        package = RUN_COPY + digest(repr((versions, homes)).encode())[:12]
         if package not in sys.modules:
             sys.modules[package] = importlib.util.module_from_spec(ModuleSpec(package, None, is_package=True))
-        sys.modules[package].__path__ = [str(folder.absolute())]
-        sys.meta_path[:] = [own for own in sys.meta_path if getattr(own, "package", None) != package]
-        sys.meta_path.insert(0, cls(package, folder.absolute(), homes))
+        sys.modules[package].__path__ = [str(copies.absolute())]
+        sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "package", None) != package]
+        sys.meta_path.insert(0, cls(package, paths, homes))
         return package
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.startswith(f"{self.package}.") else None
-        if spec and spec.origin:
-            spec.loader = _Loader(name, spec.origin, self)
-        return spec
+        if not name.startswith(f"{self.package}."):
+            return None
+        stem = name.partition(".")[2].replace(".", "/")
+        for file in (f"{stem}/__init__.py", f"{stem}.py"):
+            if file in self.paths:
+                loader = _Loader(name, file, self)
+                return importlib.util.spec_from_file_location(name, self.paths[file], loader=loader)
+        is_folder = any(file.startswith(f"{stem}/") for file in self.paths)
+        return ModuleSpec(name, None, is_package=True) if is_folder else None
 
     def import_(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if level or (top := name.partition(".")[0]) not in self.homes:
@@ -179,12 +245,12 @@ class _Copies(MetaPathFinder):
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, copies: _Copies) -> None:
-        super().__init__(name, path)
-        self.copies = copies
+    def __init__(self, name: str, file: str, copies: _Copies) -> None:
+        super().__init__(name, str(copies.paths[file]))
+        self.file, self.copies = file, copies
 
     def exec_module(self, module: ModuleType) -> None:
-        home = self.copies.homes.get(self.name.split(".")[1]) or self.copies.folder
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self.copies.import_}
-        module.__file__ = str(home / Path(self.path).relative_to(self.copies.folder))
+        if home := self.copies.homes.get(self.name.split(".")[1]):
+            module.__file__ = str(home / self.file)
         exec(self.source_to_code(self.get_data(self.path), self.path), vars(module))  # No bytecode in the run's folder.

@@ -81,6 +81,28 @@ def load_statistics(env: EnvBase, stored: Mapping[str, Tensor], freeze: bool) ->
         env = env.base_env
 
 
+def start_from(env: EnvBase, stored: Mapping[str, Tensor], keep_fitting: bool) -> None:
+    """Give an env from `open_env` another run's statistics. With `keep_fitting`, training goes on updating them."""
+    transforms = [transform for copies in normalisers(env).values() for transform in copies]
+    fitting = [transform for transform in transforms if not getattr(transform, "frozen", True)]
+    env.use_statistics(stored)
+    if keep_fitting:
+        for transform in fitting:
+            transform.unfreeze()
+
+
+def require_same_statistics(by_run: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Refuse runs that are to play in one env, if they were trained behind different statistics."""
+    (first, ours), *others = by_run.items()
+    for run, theirs in others:
+        same_shapes = {key: x.shape for key, x in ours.items()} == {key: x.shape for key, x in theirs.items()}
+        if not (same_shapes and all(torch.allclose(x, theirs[key]) for key, x in ours.items())):
+            raise UserError(
+                f"{first} and {run} were trained behind different statistics of normalising transforms, and one env "
+                "cannot have both. Train them with model.normalise=true instead, which each policy carries itself."
+            )
+
+
 def _read(own: Any) -> dict[tuple[str, ...], Tensor]:
     if isinstance(own, VecNorm):
         return _flat(own._td)

@@ -3,22 +3,25 @@
 import contextlib
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from marl.config.schema import Episodes
+from marl.config.schema import Episodes, describe_task
 from marl.data.records import same_data
+from marl.envs.statistics import require_same_statistics
+from marl.envs.tasks import Task, source_of
 from marl.errors import UserError
-from marl.evaluation.conditions import trained_task
+from marl.evaluation.conditions import adapted, trained_task
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.lineup import Lineup
+from marl.evaluation.lineup import Lineup, as_lender
 from marl.evaluation.ratings import ratings
 from marl.evaluation.scores import LEARNERS
-from marl.evaluation.trained import load_policy, require_distribution
+from marl.evaluation.task_keys import nested, with_keys
+from marl.evaluation.trained import load_policy, require_distribution, tested_things
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.runs.folder import RunFolder
@@ -27,6 +30,8 @@ from marl.specs.contract import Contract
 from marl.specs.spaces import dotted, unnest
 
 MAX_RUNS = 128
+_INCIDENTAL = ("workers", "reward_workers", "timeout", "reader_version")
+"""Keys of a task that do not change its episodes."""
 
 
 def crossplay(
@@ -35,50 +40,63 @@ def crossplay(
     episodes: int | None = None,
     trust_code: bool = False,
     sample: bool = False,
+    task: Task | Mapping[str, Any] | None = None,
+    accept_changes: bool = False,
 ) -> dict[str, Any]:
     """Evaluate every pair of runs. Returns a `matrix` for each score, with its `self_play` and `cross_play` means.
 
     The row's run plays the first group or, if there is only one, its first agent. The column's run plays the others.
     `return/row` is the row's return. If the two are ever paid differently, there are also `won`, `lost` and `ratings`.
+
+    Args:
+        task: the task for all pairs, or the value of each key in which the runs' tasks differ.
     """
     folders = [folder for run in runs for folder in RunFolder.find(run)]
     if not 2 <= len(folders) <= MAX_RUNS:
         raise UserError(f"Cross-play takes from 2 to {MAX_RUNS} runs, or a folder of seeds; got {len(folders)}.")
-    policies = [load_policy(folder, checkpoint, "cpu", trust_code) for folder in folders]
-    config, contract = policies[0].origin, policies[0].contract
-    if contract.n_agents < 2:
+    policies = [load_policy(folder, checkpoint, "cpu", trust_code, accept_changes) for folder in folders]
+    first, config = policies[0], policies[0].origin
+    if first.contract.n_agents < 2:
         raise UserError("Cross-play needs a task with at least two agents.")
+    played = trained_task(first, task)
+    lenders = [as_lender(policy, str(folder.dir)) for folder, policy in zip(folders, policies, strict=True)]
+    partners = [(group.name, lender) for lender in lenders[1:] for group in first.contract.groups]
     for folder, policy in zip(folders, policies, strict=True):
-        try:
-            contract.require_match(policy.contract)
-        except UserError as error:
-            raise UserError(f"{folder.dir} cannot play with {folders[0].dir}. {error}") from None
-        if not same_data(policy.data_record, policies[0].data_record):
+        if not same_data(policy.data_record, first.data_record):
             raise UserError(f"{folder.dir} and {folders[0].dir} differ in data or splits, so no test rows suit both.")
-        if [link.eos for link in policy.contract.links] != [link.eos for link in contract.links]:
+        if [link.eos for link in policy.contract.links] != [link.eos for link in first.contract.links]:
             raise UserError(f"{folder.dir} and {folders[0].dir} differ in variable_length, so they cannot talk.")
-        if policy.statistics:
-            raise UserError(
-                f"{folder.dir} was trained behind normalising transforms, and one env cannot have the statistics of "
-                "two runs. For cross-play, train with model.normalise instead."
-            )
         if sample:
             require_distribution(policy)
+    # On the runs' own data, what each of them borrowed was checked when it began.
+    settled = same_data(source_of(played).data_record(), first.data_record)
+    things = tested_things(first, played, partners, allow_seen=settled)
+    require_same_statistics({lender["run"]: lender["statistics"] for lender in lenders})
     episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
-    rng, lone = Random.from_seeds([config["seed"]]), len(contract.groups) == 1
-    others = {group.name: range(lone, group.n_agents) for group in contract.groups[not lone :]}
-    evaluator = Evaluator(trained_task(policies[0]), "test", episodes, rng, config["num_envs"], config["guard"])
+    rng = Random.from_seeds([config["seed"]])
+    evaluator = Evaluator(played, "test", episodes, rng, config["num_envs"], config["guard"])
 
     def play(row: Policy, column: Policy) -> tuple[dict[str, float], int]:
+        contract = row.contract
+        lone = len(contract.groups) == 1
+        others = {group.name: range(lone, group.n_agents) for group in contract.groups[not lone :]}
         # A copy, so that a run which meets itself draws other numbers on each side.
         lineup, variety = Lineup(row, [(copy.copy(column), others)], [True] * contract.n_agents), _Variety(contract)
         (scores,) = evaluator(lineup, watch=variety, sample=sample)
         return {name.replace(LEARNERS, "return/row"): x for name, x in scores.items()}, episodes if variety.seen else 1
 
     with contextlib.closing(evaluator):
-        cells = [play(row, column) for row in policies for column in policies]
-    result: dict[str, Any] = {"runs": [str(folder.dir) for folder in folders], "episodes": episodes}
-    result["notes"] = _task_notes(folders, policies)
+        evaluator.env.use_statistics(first.statistics)
+        players = []
+        for folder, policy in zip(folders, policies, strict=True):
+            try:
+                players.append(adapted(policy, evaluator.env.contract))
+            except UserError as error:
+                raise UserError(f"{folder.dir} cannot play with {folders[0].dir}. {error}") from None
+        if task is None or isinstance(task, Mapping):
+            _require_same_task(folders, policies, task or {})
+        cells = [play(row, column) for row in players for column in players]
+    result: dict[str, Any] = {"runs": [str(folder.dir) for folder in folders], "episodes": episodes, "things": things}
     shape, own = (len(policies),) * 2, np.eye(len(policies), dtype=bool)
     names = [name for name in cells[0][0] if all(name in scores for scores, _ in cells)]
     tables = {name: np.reshape([scores[name] for scores, _ in cells], shape) for name in names}
@@ -104,14 +122,35 @@ class _Variety:
         self.seen = self.seen or any(bool((x != x[0]).any()) for x in actions)
 
 
-def _task_notes(folders: Sequence[RunFolder], policies: Sequence[Policy]) -> list[str]:
-    """A line for each key of the task that is not the same in all runs."""
-    first, *others = (unnest({key: p.origin.get(key) or {} for key in ("task", "channel")}, ()) for p in policies)
-    notes = {}
-    for folder, own in zip(folders[1:], others, strict=True):
-        for key in (key for key in first | own if first.get(key) != own.get(key) and key not in notes):
-            notes[key] = (
-                f"All pairs play with {dotted(key)}={first.get(key)}, as in {folders[0].dir}, but {folder.dir} was "
-                f"trained with {own.get(key)}."
+def _require_same_task(folders: Sequence[RunFolder], policies: Sequence[Policy], changes: Mapping[str, Any]) -> None:
+    """Refuse runs whose tasks still differ after the changes, as the first one's would favour that run."""
+
+    def keys(policy: Policy) -> dict[str, Any]:
+        added, settled = policy.origin.get("channel"), nested(changes).get("channel")
+        channel = added | settled if added and isinstance(settled, Mapping) else added or {}
+        found = unnest({"task": describe_task(with_keys(policy.origin, changes)), "channel": channel}, ())
+        # A run's copy of a module has a name of its own, so code is compared by its fingerprints.
+        return {
+            dotted(key): value.rpartition(".")[2] if key[-1] in ("_target_", "_object_") else value
+            for key, value in found.items()
+            if key[-1] not in _INCIDENTAL and not (key[-1] in ("path", "listener_path") and policy.data_record)
+        }
+
+    def files(folder: RunFolder) -> dict[str, str]:
+        sources = folder.sources or {"of_task": (), "data": {}}
+        return {name: sources["files"][name] for name in sources["of_task"]} | sources["data"]
+
+    ours = keys(policies[0])
+    for folder, policy in zip(folders[1:], policies[1:], strict=True):
+        theirs = keys(policy)
+        if key := next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None):
+            raise UserError(
+                f"{folders[0].dir} was trained with {key}={ours.get(key)}, but {folder.dir} with {theirs.get(key)}. "
+                f"Say which value all pairs play with: add {key}=VALUE (in marl.crossplay, task={{KEY: VALUE}})."
             )
-    return list(notes.values())
+        first, other = files(folders[0]), files(folder)
+        if names := [name for name in first.keys() & other.keys() if first[name] != other[name]]:
+            raise UserError(
+                f"{folders[0].dir} and {folder.dir} were trained with different versions of {min(names)}. Say which "
+                "task all pairs play: add task=FILE.py (in marl.crossplay, task=...)."
+            )

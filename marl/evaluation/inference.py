@@ -37,7 +37,12 @@ TRAINING_SAMPLE = 256
 
 @torch.no_grad()
 def solve(
-    policy: Policy, instances: Any, best_of: int | None, seed: int, task: Task | Mapping[str, Any] | None
+    policy: Policy,
+    instances: Any,
+    best_of: int | None,
+    seed: int,
+    task: Task | Mapping[str, Any] | None,
+    extrapolate: bool,
 ) -> list[list[int]]:
     best_of, seed = checked("best_of", best_of, Samples | None), checked("seed", seed, Seed)
     if getattr(policy, "origin", None) is None:
@@ -50,9 +55,9 @@ def solve(
     if tours := _is_tsp(task_class(policy.origin) or type(task)):
         sets = Sets.of(instances, in_unit_square)
     else:
-        _compare_with_training(policy, sets := given, task)
-        if given.merged:
-            log(f"Warning: {given.merged}")
+        sets = given
+        if not extrapolate:
+            _require_scale_of_training(policy, sets, task)
     if repeats * n * n > MAX_SCORES:
         raise UserError(f"With {n} items, best_of can be at most {MAX_SCORES // n**2:,}. For more, use several seeds.")
     (action,), device = actor.group.actions, next(actor.parameters()).device
@@ -92,8 +97,10 @@ def _is_tsp(kind: Any) -> bool:
     return all(getattr(kind, name, None) is getattr(TSP, name) for name in ("deal", "score", "observe"))
 
 
-def _compare_with_training(policy: Policy, sets: Sets, task: Task | None) -> None:
-    """Warn of a feature that goes far beyond its range in training, or that fills very little of it."""
+def _require_scale_of_training(policy: Policy, sets: Sets, task: Task | None) -> None:
+    """Refuse a feature that goes far beyond its range in training, or that fills very little of it."""
+    if sets.merged:
+        raise UserError(f"{sets.merged} To go on with them merged, pass extrapolate=True.")
     device, among = next(policy.parameters()).device, policy.contract.groups[0].actions[0].among
     assert among
     try:
@@ -101,7 +108,7 @@ def _compare_with_training(policy: Policy, sets: Sets, task: Task | None) -> Non
         with global_seed(0, device), contextlib.closing(open_env(trained, TRAINING_SAMPLE, device)) as env:
             data = env.contract.read_inputs(env.reset(), (TRAINING_SAMPLE,))
     except UserError as error:
-        log(f"Warning: the scale of these instances cannot be compared with training's. {error}")
+        log(f"The scale of these instances is not compared with training's. {error}")
         return
     items, present = data[among.items.key], data.get(among.present.key) if among.present else None
     usual = (items.flatten(0, -2) if present is None else items[present.bool()]).float().cpu().numpy()
@@ -110,9 +117,9 @@ def _compare_with_training(policy: Policy, sets: Sets, task: Task | None) -> Non
         span = np.ptp(then)
         beyond = now.min() < then.min() - span or now.max() > then.max() + span
         if beyond or (len(now) >= 8 and 0 < np.ptp(now) < span / 20):
-            log(
-                f"Warning: feature {feature} of these items goes from {now.min():.4g} to {now.max():.4g}, but in "
-                f"training from {then.min():.4g} to {then.max():.4g}. The picks may be poor; scale it as in training."
+            raise UserError(
+                f"Feature {feature} of these items goes from {now.min():.4g} to {now.max():.4g}, but in training from "
+                f"{then.min():.4g} to {then.max():.4g}. Scale it as in training or, if it is, pass extrapolate=True."
             )
 
 

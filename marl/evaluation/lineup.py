@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from marl.config.names import partner_node
 from marl.config.partners import checked_partner, make_partner, require_same_specs, runs_in
 from marl.config.trust import names_of_outside_code, trusted_config
+from marl.envs.statistics import require_same_statistics
 from marl.errors import UserError, unknown
 from marl.nets.policy import Policy
 from marl.randomness import Random
@@ -27,6 +28,7 @@ class Lineup:
 
     Attributes:
         learners: for every agent, group by group, whether it is one of those that are being scored.
+        trained: each trained partner's group, with the run that it is from, as `read_actors` describes one.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Lineup:
         self.contract, self.actors, self.statistics = policy.contract, policy.actors, policy.statistics
         self._policies, self._seats = [policy, *(own for own, _ in partners)], [seats for _, seats in partners]
         self._memories: list[dict[Any, Any]] = [{} for _ in self._policies]
+        self.trained: Sequence[tuple[str, Mapping[str, Any]]] = []
         free = [not any(i in own.get(g.name, ()) for own in self._seats) for g, i in self.contract.agents()]
         self.learners = [a and b for a, b in zip(learners or policy.learners, free, strict=True)]
 
@@ -59,16 +62,18 @@ def with_partners(policy: Policy, partners: Any, rng: Random, seeds: Sequence[in
     """`partners` maps a group, or one agent as `GROUP/INDEX`, to a loaded policy or a value of `groups.NAME.policy`."""
     if not isinstance(partners, Mapping):
         raise UserError(f"partners must be a dict by group, such as {{'guard': 'random'}}, got {shown(partners)}.")
-    contract, seated = policy.contract, []
+    contract, seated, trained = policy.contract, [], []
     for key, given in partners.items():
         name, agents = _seats(contract, str(key))
         part = contract.only(name)
         if isinstance(given, Policy):
             require_same_specs(part.groups[0], given.contract, "the partner's policy")
             actor = next(actor for actor in given.actors if actor.group.name == name)
+            trained.append((name, as_lender(given.whole, f"The partner '{key}'")))
         else:
             partner = checked_partner(f"partners.{key}", partner_node(given))
             borrowed = [{run: read_actors(run, seed) for run in runs_in(partner)} for seed in seeds]
+            trained += [(name, record) for records in borrowed for record in records.values()]
             allowed = set[str]()
             for run, record in borrowed[0].items():
                 if code := names_of_outside_code(record["groups"].get(name, {}).get("model")):
@@ -76,10 +81,18 @@ def with_partners(policy: Policy, partners: Any, rng: Random, seeds: Sequence[in
             actor = make_partner(rng, part.groups[0], partner, borrowed, allowed)
         own = Policy(rng, part, actor.model, [actor])
         seated.append((own, {name: agents}))
+    require_same_statistics({"The policy": policy.statistics} | {run["run"]: run["statistics"] for _, run in trained})
     lineup = Lineup(policy, seated)
+    lineup.trained = trained
     if not any(lineup.learners):
         lineup.learners = Lineup(policy, seated, [True] * contract.n_agents).learners
     return lineup
+
+
+def as_lender(policy: Policy, name: str) -> dict[str, Any]:
+    """Describe the run of a loaded policy as `read_actors` does, without its weights."""
+    data = {"task": (policy.origin or {}).get("task", {}), "data": policy.data_record, "earlier": policy.lenders}
+    return {"run": name, "statistics": policy.statistics, **data}
 
 
 def _seats(contract: Contract, key: str) -> tuple[str, list[int]]:

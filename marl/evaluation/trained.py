@@ -2,15 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from marl.config.held_out import require_same_features, require_unseen, things_of
 from marl.config.policies import policy_of
-from marl.config.provenance import as_trained, rename_modules
+from marl.config.provenance import AsTrained, as_trained, rename_modules
 from marl.config.schema import Episodes, Seed, checked_for_play, config_for_play
 from marl.config.trust import names_of_outside_code, trusted_config
+from marl.data.records import same_data
 from marl.devices.choice import choose_device, made_current
-from marl.envs.tasks import Task
+from marl.envs.tasks import Task, source_of
 from marl.errors import UserError, unknown
 from marl.evaluation.conditions import adapted, trained_task
 from marl.evaluation.evaluator import Evaluator
@@ -18,18 +20,40 @@ from marl.evaluation.lineup import with_partners
 from marl.language.interventions import Intervention
 from marl.nets.policy import Policy
 from marl.randomness import Random
+from marl.runs.borrowed import lineage
 from marl.runs.folder import CHECKPOINTS, RunFolder
 from marl.settings import checked
 from marl.specs.contract import Contract
 
 
-def load_policy(run: str | os.PathLike[str], checkpoint: str, device: str, trust_code: bool = False) -> Policy:
+class Scores(dict[str, float]):
+    """The scores of an evaluation, by name.
+
+    Attributes:
+        things: what the episodes were about, such as "10 held-out things".
+    """
+
+    things = ""
+
+
+def load_policy(
+    run: str | os.PathLike[str],
+    checkpoint: str,
+    device: str,
+    trust_code: bool = False,
+    accept_changes: bool = False,
+    just_trained: bool = False,
+) -> Policy:
+    """Load a run's policy. If this process has `just_trained` it, its modules are right whatever their files hold."""
     if checkpoint not in CHECKPOINTS:
         raise unknown("checkpoint", str(checkpoint), CHECKPOINTS)
     folder = RunFolder.open(run)
     stored = folder.load(checkpoint)
     contract = Contract.from_dict(stored["contract"])
-    config, renamed = as_trained(folder, checked_for_play(trusted_config(folder, trust_code, contract)))
+    config = checked_for_play(trusted_config(folder, trust_code, contract))
+    accepted = checked("accept_changes", accept_changes, bool)
+    code = AsTrained(config, {}, {}) if just_trained else as_trained(folder, config, accepted)
+    config, renamed = code.config, code.renamed
     contract = Contract.from_dict(rename_modules(stored["contract"], renamed)) if renamed else contract
     rng = Random.from_seeds([config["seed"]], choose_device(device)[0])
     (typed := config_for_play(config)).take_over(folder)
@@ -43,7 +67,7 @@ def load_policy(run: str | os.PathLike[str], checkpoint: str, device: str, trust
             f"your network. {str(error).splitlines()[-1].strip()}"
         ) from None
     policy.origin, policy.data_record, policy.eval_device = config, folder.data, eval_device(folder)
-    policy.statistics = stored.get("statistics", {})
+    policy.statistics, policy.task_files = stored.get("statistics", {}), code.task_files
     policy.final_scores = list(folder.summary_so_far().get("eval") or ())
     return policy.eval()
 
@@ -62,7 +86,8 @@ def play(
     sample: bool = False,
     partners: Any = None,
     trust_code: bool = False,
-) -> tuple[dict[str, float], list[str]]:
+    allow_seen: bool = False,
+) -> tuple[Scores, list[str]]:
     """Scores on test episodes, and a few of them in words. The defaults are those of the policy's run."""
     config: Mapping[str, Any] | None = getattr(policy, "origin", None)
     if config is None:
@@ -74,11 +99,13 @@ def play(
     if checked("sample", sample, bool):
         require_distribution(policy)
     with made_current(rng.device):
-        evaluator = Evaluator(trained_task(policy, task), "test", episodes, rng, config["num_envs"], config["guard"])
+        task = trained_task(policy, task)
+        evaluator = Evaluator(task, "test", episodes, rng, config["num_envs"], config["guard"])
         with contextlib.closing(evaluator):
             evaluator.env.use_statistics(getattr(policy, "statistics", {}))
             own = adapted(policy, evaluator.env.contract)
             team = own if partners is None else with_partners(own, partners, rng, [config["seed"]], trust_code)
+            things = tested_things(policy, task, getattr(team, "trained", ()), checked("allow_seen", allow_seen, bool))
             (scores,) = evaluator(team, checked("intervene", intervene, Intervention | None), sample=sample)
     stored = getattr(policy, "final_scores", ())
     if as_stored and stored and not any("/" in name for name in stored):
@@ -86,7 +113,26 @@ def play(
         same = [name for name, x in scores.items() if name.startswith("return/") and abs(x - scores["return"]) < 1e-5]
         same += [name for name in ("won", "lost") if not scores.get(name)]
         scores = {name: x for name, x in scores.items() if name not in same}
-    return scores | {"episodes": episodes}, evaluator.examples
+    result = Scores(scores, episodes=episodes)
+    result.things = things
+    return result, evaluator.examples
+
+
+def tested_things(
+    policy: Policy, task: Task, partners: Sequence[tuple[str, Mapping[str, Any]]] = (), allow_seen: bool = False
+) -> str:
+    """Say what a test on this task is about. Refuse one on rows that a partner, or a run that was borrowed, has seen.
+
+    Args:
+        partners: as `Lineup.trained` lists them.
+    """
+    # For the run's own data, that was settled when it began.
+    settled = same_data(source_of(task).data_record(), policy.data_record)
+    leak = require_unseen(task, lineage(run for _, run in partners), allow_seen)
+    leak = require_unseen(task, getattr(policy, "lenders", ()), allow_seen or settled) or leak
+    for group, run in partners:
+        require_same_features(task, run, group)
+    return f"things that are not all held out: {leak}" if leak else things_of(task, trained_on=settled)
 
 
 def require_distribution(policy: Policy) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from marl.config.known_failures import failure_warnings
-from marl.config.policies import borrow, data_warnings, describe_start
-from marl.config.provenance import changes_for_resuming, edited_since_import, sources_of
+from marl.config.policies import borrow, describe_start
+from marl.config.provenance import changes_for_resuming, sources_of
 from marl.config.schema import RunConfig, describe_task
 from marl.config.targets import IN_MEMORY, targets_in
 from marl.config.trust import trusted_config, vouch
@@ -49,11 +48,6 @@ def start(config: RunConfig) -> list[Run]:
     device, reason = _prepare(config, ranks)
     data = _read_data(config, device)
     borrowed, sources = {name: borrow(member) for name, member in members.items()}, sources_of(config)
-    if stale := edited_since_import(sources):
-        log(
-            f"Warning: {', '.join(stale)} was edited after Python imported it, so the run's copy is not the code that "
-            "trains. Restart Python, or use importlib.reload."
-        )
 
     def fill(name: str, folder: RunFolder) -> None:
         if borrowed[name]:
@@ -64,9 +58,10 @@ def start(config: RunConfig) -> list[Run]:
     stack = list(members.values())[: None if together else 1]
     execution, failures = ranks.share(choose_execution(config, device)), dict[Path, str]()
     with open_trainer(stack, device, execution, ranks) as trainer:
-        warnings = data_warnings(stack[0]) + failure_warnings(config)
-        for line in describe_start(trainer.start) + [f"Warning: {own}" for own in warnings]:
+        for line in describe_start(trainer.start):
             log(line)
+        if sources.defining:
+            log(f"The run keeps a copy of {', '.join(sources.defining)}.")
         # All at once and only now that the config has proved usable, so that resuming finds every seed.
         root = ranks.share((chosen or _new_folder(config)) if ranks.leads else None)
         configs = {name: member.to_dict() for name, member in members.items()}
@@ -111,10 +106,10 @@ def resume(
             if not checked("accept_changes", accept_changes, bool):
                 raise UserError(
                     f"{changed} has changed since {folder.dir} was trained, so its result would mix two versions. "
-                    f"Put back what is in {folder.dir / 'source'}, or go on with the new one: add --accept-changes (in "
-                    "Python, accept_changes=True)."
+                    f"Put it back ({folder.dir / 'source'} has the files that the config names), or go on with the new "
+                    "one: add --accept-changes (in Python, accept_changes=True)."
                 )
-            log(f"Warning: {folder.dir} goes on with a changed {changed}. Reports keep it apart from other runs.")
+            log(f"{folder.dir} goes on with a changed {changed}. Reports keep it apart from other runs.")
         vouch(folder.dir, stored | given)
     _go_on(Path(run), folders, changes, {})
     return [Run(folder) for folder in folders]

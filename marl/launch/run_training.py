@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from marl import stopping
-from marl.config.policies import data_warnings
+from marl.config.provenance import require_unchanged_files
+from marl.data.cells import printable
 from marl.envs.adapters.workers import WorkerFailed
 from marl.evaluation.conditions import in_a_line
 from marl.evaluation.examples import examples_of
-from marl.evaluation.trained import load_policy, play
+from marl.evaluation.trained import Scores, load_policy, play
 from marl.launch.unfinished import resume_command
 from marl.notices import log
 from marl.runs.console import Progress, format_scores, format_seconds
 from marl.runs.folder import CannotWrite, RunFolder, package_versions
+from marl.runs.migrations.scores import always_picks_by_score, releases_of
 from marl.runs.records import Records
 from marl.training.batch_checks import Diverged
 from marl.training.loop import Trainer
+from marl.training.selection import LAST, picks_last
+from marl.version import __version__
 
 
 @stopping.deferred()
@@ -46,8 +50,11 @@ def run_training(trainer: Trainer, records: Records, device_reason: str, root: P
 
 
 def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
-    config, folders, warnings = trainer.config, records.folders, data_warnings(trainer.config)
+    config, folders = trainer.config, records.folders
+    if not (trainer.frames and always_picks_by_score(folders[0].summary)):
+        records.picks_last = functools.partial(picks_last, config, trainer.policy)
     for folder in folders:
+        earlier = releases_of(folder.summary) if trainer.frames else []
         folder.update_summary(
             status="running",
             eval=None,
@@ -58,8 +65,9 @@ def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
             stacked_seeds=len(folders),
             ranks=trainer.ranks.size,
             versions=package_versions(),
+            releases=list(dict.fromkeys([*earlier, __version__])),
             best_by=trainer.best,
-            **{key: x for key, x in {"init_from": trainer.start, "warnings": warnings}.items() if x},
+            **({"init_from": trainer.start} if trainer.start else {}),
         )
         records.loggers.append(config.logger.open(folder))
         if note := records.loggers[-1].note:
@@ -85,18 +93,19 @@ def _record_ending(records: Records, error: BaseException) -> None:
         folder.update_summary(status="interrupted" if stopped else "failed", error=cause or None)
 
 
-def _test(folder: RunFolder, trainer: Trainer) -> tuple[dict[str, float], list[str]]:
+def _test(folder: RunFolder, trainer: Trainer) -> tuple[Scores, list[str]]:
     """From the file and on the CPU if the env runs there, so that `marl eval` repeats it on any such CPU."""
     device, task = trainer.rng.device, trainer.config.task
+    require_unchanged_files((folder.sources or {}).get("data", {}))  # The test's env reads them again.
     try:
-        played = play(load_policy(folder, "best", "cpu"), task=task)
+        played = play(load_policy(folder, "best", "cpu", just_trained=True), task=task)
         place, reason = "cpu", "the env runs on the CPU, where `marl eval` repeats it"
     except Exception as error:
         if device.type == "cpu":
             raise
         place, reason = str(device), f"it fails on the CPU ({in_a_line(error.__cause__ or error)})"
         log(f"The final evaluation runs on {place}, because {reason}.")
-        played = play(load_policy(folder, "best", place), task=task)
+        played = play(load_policy(folder, "best", place, just_trained=True), task=task)
     folder.update_summary(eval_device=place, eval_device_reason=reason)
     return played
 
@@ -113,7 +122,9 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
         best_frames=best["frames"],
         validation=best["validation"],
         best_score=best.get("merit", best["validation"]["return"]),
+        best_by=LAST if best.get("last") else trainer.best,
         eval=scores,
+        eval_things=scores.things,
     )
     if trainer.config.partners:
         # The area under the pupil's learning curve, as a mean.
@@ -126,5 +137,7 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
     if trainer.config.progress:
         for line in examples if folder.summary["stacked_seeds"] == 1 else examples[:2]:
             print(f"  {line}")
-        print(f"Best checkpoint on {scores['episodes']:,} test episodes: {format_scores(scores)}")
+        which = "Last" if best.get("last") else "Best"
+        print(f"{which} checkpoint on {scores['episodes']:,} test episodes: {format_scores(scores)}")
+        print(f"Tested on {printable(scores.things)}.")
         print(f"Run folder: {folder.dir}")

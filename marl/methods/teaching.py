@@ -56,6 +56,7 @@ def ease_of_teaching(
     seeds: Sequence[int] = tuple(range(1000, 1008)),
     speaker: str = "speaker",
     trust_code: bool = False,
+    accept_changes: bool = False,
     **config: Any,
 ) -> Teaching:
     """Train new listeners against the frozen speaker of a run's best checkpoint, and return their learning curves.
@@ -69,11 +70,12 @@ def ease_of_teaching(
         seeds: one for each listener. The run's own seed would give its listener's first weights again.
         speaker: the group to freeze. All others start anew.
         trust_code: as for `load`.
+        accept_changes: as for `load`.
         config: config keys to change, as for `train`. The listeners' runs are kept only if it has `run_dir`.
     """
     if any(key.partition(".")[0] == "stack" for key in config):
         raise marl.UserError("ease_of_teaching takes no `stack`. Call it once for each setting.")
-    policy = marl.load(run, trust_code=trust_code)
+    policy = marl.load(run, trust_code=trust_code, accept_changes=accept_changes)
     stored, sizes = policy.origin, {group.name: group.n_agents for group in policy.contract.groups}
     if speaker not in sizes or len(sizes) < 2:
         raise marl.UserError(
@@ -83,7 +85,13 @@ def ease_of_teaching(
     if not any(key.partition(".")[0] == "task" for key in config):
         marl.evaluate(policy, episodes=1)  # This refuses data that have changed since the run.
     own = {key: stored[key] for key in _KEPT if stored.get(key)} | _with_frozen(stored, speaker, run)
-    quiet = {"progress": False, "eval": {"every": frames, "episodes": 8}, "callbacks": {"scores": EveryRollout()}}
+    quiet: dict[str, Any] = {
+        "progress": False,
+        "eval": {"every": frames, "episodes": 8},
+        "callbacks": {"scores": EveryRollout()},
+    }
+    # The curves are of training episodes, so it does not matter what the speaker knows of the test rows.
+    quiet["eval.allow_seen"] = True
     with tempfile.TemporaryDirectory() as folder:
         given = {"frames": frames, "seeds": list(seeds), "run_dir": Path(folder, "listeners")}
         runs = marl.train(**own | quiet | given | _dotted(config))

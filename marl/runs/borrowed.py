@@ -1,20 +1,24 @@
 """Reads the actors of another run as plain data, of which a run keeps a copy. None of that run's code is imported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from marl.data.records import same_data
 from marl.errors import UserError
-from marl.notices import log
 from marl.runs.folder import RunFolder
+from marl.runs.migrations.scores import upgrade_borrowed
 
 BORROWED = "borrowed"
 """The checkpoint that holds, by the path that the config gives, what `read_actors` found there."""
+Lender = Mapping[str, Any]
+"""A run whose weights another uses: its name as `run`, its `task` node, and its `data` record."""
 
 
 def read_actors(run: str, seed: int) -> dict[str, Any]:
     """The best checkpoint of a run or, in a folder of seeds, of the run with this seed.
 
-    Returns its `contract`, its `data` record and, for each of the `groups` that has a network, `model` and `weights`.
+    Returns a `Lender` with its `contract`, its env's `statistics`, the `earlier` runs that it borrowed from at any
+    depth and, for each of the `groups` that has a network, `model` and `weights`.
     """
     found = RunFolder.find(run)
     same = [folder for folder in found if len(found) == 1 or folder.config["seed"] == seed]
@@ -29,14 +33,26 @@ def read_actors(run: str, seed: int) -> dict[str, Any]:
         weights = {key.partition(".")[2]: x for key, x in stored["policy"].items() if key.startswith(f"{i}.")}
         if model := _model_node(folder, config, group["name"]):
             groups[group["name"]] = {"model": model, "weights": weights}
-    if stored.get("statistics"):
-        log(f"Warning: {run} was trained behind normalising transforms. Its weights get this env's statistics instead.")
-    return {"contract": stored["contract"], "data": folder.data, "groups": groups}
+    lender = {"run": run, "task": config["task"], "data": folder.data, "earlier": lineage(kept_actors(folder).values())}
+    return lender | {"contract": stored["contract"], "statistics": stored.get("statistics", {}), "groups": groups}
 
 
 def kept_actors(folder: RunFolder) -> dict[str, Any]:
-    """What a run copied from others when it began."""
-    return dict(folder.load(BORROWED)["runs"]) if folder.has(BORROWED) else {}
+    """Return what a run copied from others when it began. Each is marked as `kept`, since it was checked then."""
+    if not folder.has(BORROWED):
+        return {}
+    task, copies = folder.config["task"], folder.load(BORROWED)["runs"]
+    return {run: upgrade_borrowed(run, record, task) | {"kept": True} for run, record in copies.items()}
+
+
+def lineage(records: Iterable[Mapping[str, Any]]) -> list[Lender]:
+    """List these borrowed runs and all that they borrowed from, with one run for each set of data and splits."""
+    found: list[Lender] = []
+    for run in (run for record in records for run in (record, *record["earlier"])):
+        alike = (other for other in found if run["data"] or other["task"] == run["task"])
+        if not any(same_data(other["data"], run["data"]) for other in alike):
+            found.append({key: run[key] for key in ("run", "task", "data")})
+    return found
 
 
 def _model_node(folder: RunFolder, config: Mapping[str, Any], name: str) -> dict[str, Any] | None:

@@ -133,7 +133,8 @@ class RunFolder(Run):
         if data is not None:
             with replacing(self.dir / "data.json") as file:
                 file.write(json.dumps(dict(data)).encode() + b"\n")
-        self.update_summary(status="waiting", seed=config["seed"], frames=0, frames_per_second=None, eval=None)
+        untrained = {"frames": 0, "frames_per_second": None, "eval": None, "releases": [__version__]}
+        self.update_summary(status="waiting", seed=config["seed"], **untrained)
         self.write_config(config)
 
     def write_config(self, config: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Writes what a stack of seeds does into one ordinary run folder for each."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from marl.nets.policy import Policy
@@ -25,12 +26,15 @@ class Records:
     Attributes:
         best: for each seed, its best validation so far with the weights. `last.pt` holds it too, so that one
             atomic write keeps everything that a resumed run needs.
+        picks_last: whether the scores of a validation, and of the best one before it, show that a run's validations
+            cannot be compared. From then on, the latest counts as the best.
     """
 
     def __init__(self, folders: Sequence[RunFolder], contract: Contract) -> None:
         self.folders = folders
         self.contract = contract.to_dict()
         self.best: list[dict[str, Any] | None] = [None] * len(folders)
+        self.picks_last: Callable[[Mapping[str, float], Mapping[str, float]], bool] = lambda scores, best: False
         self.loggers: list[Logger] = []
         self.progress: Progress | None = None
         self._rows: list[list[dict[str, float]]] = [[] for _ in folders]
@@ -61,12 +65,15 @@ class Records:
         weights = split_state(policy.module.state_dict(), 0, 1)  # One copy to the host for all seeds.
         fitted = {"statistics": policy.statistics} if policy.statistics else {}
         for i, merit in merits.items():
-            best = self.best[i]
-            if merit is not None and (best is None or merit >= best.get("merit", best["validation"]["return"])):
-                own = split_state(weights, i, len(self.folders))
-                self._set_best(
-                    i, {"frames": frames, "validation": dict(scores[i]), "merit": merit, "policy": own} | fitted
-                )
+            if merit is None:
+                continue
+            best: Mapping[str, Any] = self.best[i] or {"merit": -math.inf, "validation": {}}
+            to_beat = best["merit"] if "merit" in best else best["validation"]["return"]
+            last = best.get("last") or self.picks_last(scores[i], best["validation"])
+            # In a zero-sum game, the mean returns differ by rounding alone.
+            if last or merit >= to_beat or math.isclose(merit, to_beat, rel_tol=1e-6, abs_tol=1e-6):
+                validation = {"frames": frames, "validation": dict(scores[i]), "merit": merit, "last": last}
+                self._set_best(i, validation | {"policy": split_state(weights, i, len(self.folders))} | fitted)
         self.log(
             frames, {i: {**{f"validation/{k}": x for k, x in scores[i].items()}, **row} for i, row in logged.items()}
         )

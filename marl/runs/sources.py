@@ -1,6 +1,7 @@
-"""A run's copy of the user's source files, in `source/`, and their fingerprints, in `source.json`."""
+"""A run's copies of the files that define it, in `source/`, and fingerprints of all its files, in `source.json`."""
 
 import ast
+import functools
 import hashlib
 import importlib.util
 import json
@@ -25,12 +26,15 @@ class Sources:
     Attributes:
         texts: each source file, by its path below the folder that it is imported from.
         of_task: those of them that the task uses.
+        defining: those that hold what the config names, or its base classes. Only these are copied, since a module
+            that they import may hold credentials.
         homes: that folder, by file.
         data: the fingerprint of each other file that a key of the task names, by that key's value.
     """
 
     texts: dict[str, bytes]
     of_task: list[str]
+    defining: list[str]
     homes: dict[str, str]
     data: dict[str, str]
 
@@ -43,11 +47,14 @@ def digest(text: bytes) -> str:
     return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
 
 
-def find_sources(task: Sequence[str], others: Sequence[str], roots: Sequence[str], values: Iterable[Any]) -> Sources:
+def find_sources(
+    task: Sequence[str], others: Sequence[str], roots: Sequence[str], values: Iterable[Any], bases: Iterable[str] = ()
+) -> Sources:
     """The files below `roots` that these dotted names are in or import, at any depth and within functions too.
 
     Args:
         values: those of the task's keys, some of which may name files.
+        bases: the modules of the named classes' base classes.
     """
     texts, homes, of_task = dict[str, bytes](), dict[str, str](), list[str]()
     for names in (task, others):
@@ -62,7 +69,9 @@ def find_sources(task: Sequence[str], others: Sequence[str], roots: Sequence[str
                     texts[name], homes[name] = (root / file).read_bytes(), str(root)
                     waiting += _imports(texts[name], ".".join(file.parts[:-1]))
         of_task = of_task or sorted(texts) * (names is task)
-    return Sources(dict(sorted(texts.items())), of_task, homes, data_digests(values))
+    named = {file.as_posix() for name in {*task, *others, *bases} for _, file in _files(name, folders)}
+    defining = sorted(texts.keys() & {SCRIPT, *named})
+    return Sources(dict(sorted(texts.items())), of_task, defining, homes, data_digests(values))
 
 
 def data_digests(values: Iterable[Any]) -> dict[str, str]:
@@ -78,13 +87,19 @@ def script_definitions(names: Iterable[str]) -> bytes:
     path, wanted = getattr(sys.modules["__main__"], "__file__", ""), {name.rpartition(".")[2] for name in names}
     if not wanted or not os.path.isfile(path or ""):
         return b""
-    body, kept = ast.parse(Path(path).read_bytes()).body, set[int]()
+    body, kept = ast.parse(_script(path)).body, set[int]()
     while new := [i for i, node in enumerate(body) if i not in kept and _defined(node) & wanted]:
         kept.update(new)
         wanted |= {own.id for i in new for own in ast.walk(body[i]) if isinstance(own, ast.Name)}
-    lines = importlib.util.decode_source(Path(path).read_bytes()).split("\n")
+    lines = importlib.util.decode_source(_script(path)).split("\n")
     starts = {i: min(own.lineno for own in (body[i], *getattr(body[i], "decorator_list", ()))) for i in kept}
     return "".join("\n".join(lines[starts[i] - 1 : body[i].end_lineno]) + "\n" for i in sorted(kept)).encode()
+
+
+@functools.cache
+def _script(path: str) -> bytes:
+    """Read the running script once, since this process goes on with the old code if the file is edited."""
+    return Path(path).read_bytes()
 
 
 def _defined(node: ast.stmt) -> set[str]:
@@ -132,16 +147,19 @@ def write_sources(run: Run, sources: Sources, frames: int = 0) -> None:
     if not any(record.values()) or (stored and all(stored[key] == own for key, own in record.items())):
         return
     earlier = (stored or {}).get("earlier", [])
+    before = {key: (stored or {}).get(key, {}) for key in record}
     if frames:
-        before = {key: (stored or {}).get(key, {}) for key in record}
         earlier = [*earlier, {"until": frames, **before}]
-        for name in (name for name in before["files"] if is_plain_name(name) and (folder / name).is_file()):
+    for name in (name for name in before["files"] if is_plain_name(name) and (folder / name).is_file()):
+        if frames:
             (kept := folder / f"until-{frames}" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / name, kept)
-    for name, text in sources.texts.items():
+        if name not in sources.defining and before["files"][name] != record["files"].get(name):
+            (folder / name).unlink()
+    for name in sources.defining:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as file:
-            file.write(text)
+            file.write(sources.texts[name])
     homes = {name: os.path.relpath(home, run.dir.resolve()) for name, home in sources.homes.items()}
     with replacing(run.dir / "source.json") as file:
         content = record | {"of_task": sources.of_task, "homes": homes, "earlier": earlier}

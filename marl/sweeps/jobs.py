@@ -90,6 +90,8 @@ def _require_same(run: RunFolder, folder: Path, planned: Mapping[Path, Mapping[s
         free += ["seed", *re.findall(r"([\w.]+)=", str(run.dir.relative_to(folder)))]
     theirs, ours = ({".".join(map(str, key)): x for key, x in unnest(own, ()).items()} for own in (stored, wanted))
     free += ["import_path"] * bool(run.sources)  # Their fingerprints say more than their place.
+    if stored.get("init_from") or any(key.endswith(".init_from") for key in theirs):  # A start may bring a normaliser.
+        free += [key for key, x in theirs.items() if key.endswith("model.normalise") and x]
     others = [key for key in ours | theirs if key not in free and theirs.get(key) != ours.get(key)]
     if others or stored["frames"] > wanted["frames"]:
         key = others[0] if others else "frames"
@@ -107,17 +109,22 @@ def _changed_files(run: RunFolder, config: RunConfig, sources: Mapping[str, Any]
 
 
 def _compare_with_sweep(folder: Path, config: RunConfig, sources: Mapping[str, Any]) -> None:
-    """Warn if a new job has other files than the first job of its sweep with the same task."""
+    """Refuse a new job that has other files than the first job of its sweep with the same task."""
     task = describe_task(config.task)
     if any(sources.values()) or source_of(config.task).data_record():
         firsts = (run for job in sorted(folder.parent.glob("[!.]*/")) for run in runs_in(job)[:1])
+        other, changed = None, ""
         with contextlib.suppress(UserError):  # A damaged run is its own job's to report.
             other = next((run for run in firsts if run.config["task"] == task), None)
             # Its other sections may name other files.
             known = (other and other.sources) or sources
             shared = {key: {name: own.get(name, x) for name, x in known[key].items()} for key, own in sources.items()}
-            if other and (changed := _changed_files(other, config, shared)):
-                log(f"Warning: {changed} has changed since {other.dir} was trained. Reports keep the versions apart.")
+            changed = _changed_files(other, config, shared) if other else ""
+        if other and changed:
+            raise OtherRun(
+                f"{changed} has changed since {other.dir} was trained, so this job could not be compared with it. Put "
+                "the file back, or use another run_dir."
+            )
 
 
 def _clear(folder: Path) -> None:

@@ -8,12 +8,17 @@ from marl.config.schema import RunConfig
 from marl.envs.game_env import GameEnv
 from marl.errors import unknown
 from marl.evaluation.scores import LEARNERS, score_names
+from marl.nets.policy import Policy
+
+LAST = "last"
+"""The value of `eval.best` with which the last checkpoint counts as the best."""
+_ROUNDING = 1e-5
 
 
 def best_key(config: RunConfig, env: EnvBase, learners: Sequence[bool]) -> str:
     """`eval.best`, else a callback's choice, else the learners' return. A name that cannot occur is refused."""
-    chosen = [config.eval.best, *(own.picks_best for own in config.callbacks.values())]
-    key = next((own for own in chosen if own), "return" if all(learners) else LEARNERS)
+    if (key := _chosen(config)) is None or key == LAST:
+        key = "return" if all(learners) else LEARNERS
     key = key.replace("validation/", "", 1)
     name, known = key.removeprefix("-"), score_names(env.contract, learners)
     complete = isinstance(env, GameEnv) and not config.callbacks and not name.startswith(("language/", "env/"))
@@ -22,6 +27,31 @@ def best_key(config: RunConfig, env: EnvBase, learners: Sequence[bool]) -> str:
         if name not in known:
             raise unknown("score in eval.best:", name, known)
     return key
+
+
+def picks_last(config: RunConfig, policy: Policy, scores: Mapping[str, float], best: Mapping[str, float]) -> bool:
+    """Whether the last checkpoint counts as the best, given a validation's scores and those of the best one before.
+
+    Unless a score was chosen, it does if agents are reset, or if sides that learn show themselves to be opponents: one
+    is paid while another is not, or one group has gained while another has lost. A higher mean return may then only
+    mean that one side played worse. The agents of a lone group that succeeds as a team are no opponents.
+    """
+    if chosen := _chosen(config):
+        return chosen == LAST
+    if config.population.reset:
+        return True
+    contract = policy.contract
+    names = [f"return/{side}" for side, agents in contract.sides.items() if policy.learners[agents[0]]]
+    returns, gains = [scores[name] for name in names], [scores[name] - best[name] for name in names if name in best]
+    unequal_signs = min(returns) <= 0 <= max(returns) and max(returns) - min(returns) > _ROUNDING
+    if len(contract.groups) == 1:
+        return unequal_signs and not contract.has_success
+    return unequal_signs or (min(gains, default=0) < -_ROUNDING and max(gains) > _ROUNDING)
+
+
+def _chosen(config: RunConfig) -> str | None:
+    names = [config.eval.best, *(callback.picks_best for callback in config.callbacks.values())]
+    return next(filter(None, names), None)
 
 
 def merit(key: str, scores: Mapping[str, float]) -> float | None:

@@ -1,11 +1,10 @@
-"""The measured defaults: their file, the manual's table and the warning."""
+"""The measured defaults: their file and the manual's table."""
 
 import pytest
 
 from experiments import figures, tables
 from marl.config.catalogue import stored_catalogue
 from marl.config.compose import compose
-from marl.config.known_failures import failure_warnings
 from marl.config.measured import VERDICTS, measurements
 from marl.config.schema import RunConfig
 
@@ -26,21 +25,6 @@ def test_each_row_is_whole_and_of_the_frames_that_its_command_trains_for():
     for row in rows:
         assert row.verdict in VERDICTS and float(row.low) <= float(row.median) <= float(row.high), row
         assert compose(row.command).get("frames", RunConfig.frames) == int(row.frames), row
-
-
-def test_a_pair_that_does_not_learn_says_so_once_and_goes_on(cli):
-    code, _, err = cli("train task=speaker_listener algo=iddpg seeds=[0,1] frames=1 num_envs=2 eval.episodes=2")
-    (warning,) = (line for line in err.splitlines() if "did not learn" in line)
-    assert code == 0 and warning.startswith("Warning: With its defaults, iddpg did not learn speaker_listener")
-    assert "Known to learn it: mappo, maddpg" in warning
-
-
-@pytest.mark.parametrize(
-    "change", ["algo=maddpg", "model=gru", "task.max_steps=10", "channel.vocab_size=4", "groups.speaker.algo=mappo"]
-)
-def test_no_warning_for_what_was_not_measured_to_fail(change):
-    overrides = dict(own.split("=") for own in ["task=speaker_listener", "algo=iddpg", change])
-    assert not failure_warnings(RunConfig.from_dict(compose([f"{key}={x}" for key, x in overrides.items()])))
 
 
 @pytest.mark.slow

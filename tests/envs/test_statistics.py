@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torchrl.data import Bounded, Composite
@@ -12,6 +14,7 @@ from torchrl.envs import (
 )
 
 import marl
+from marl.config.policies import take_statistics
 from marl.runs.folder import RunFolder
 from tests.support.plain_envs import Line
 from tests.support.shortcuts import assert_identical_runs
@@ -34,7 +37,7 @@ class Shifted(Line):
 
 def fitted_once(env):
     env = TransformedEnv(env, ObservationNorm(in_keys=SEEN, standard_normal=True))
-    env.transform.init_stats(100, reduce_dim=(0, 1), cat_dim=1)
+    list(env.transform.modules())[-1].init_stats(100, reduce_dim=(0, 1), cat_dim=1)
     return env
 
 
@@ -108,6 +111,39 @@ def test_statistics_survive_a_resume_that_starts_new_episodes(brief):
 
     run = marl.resume(brief(task, frames=256), frames=288)
     assert RunFolder(run).load("last")["rollout"]["statistics"]["VecNormV20/count/observation"] > 288 / 4
+
+
+def shifted(shift, kind="per env"):
+    return lambda n: NORMALISED[kind](TransformedEnv(Shifted(n, shift), StepCounter(4)))
+
+
+def test_a_warm_start_goes_on_from_the_statistics_of_its_weights(brief):
+    first = brief(shifted(10))
+    then, now = (RunFolder(run).load("last")["statistics"] for run in (first, brief(shifted(20), init_from=first)))
+    count, mean = "VecNormV20/count/observation", "VecNormV20/loc/observation"
+    assert now[count] == pytest.approx(2 * then[count], abs=2) and now[mean] == pytest.approx(then[mean] + 5, abs=0.3)
+
+
+@pytest.mark.parametrize("kind", ["per env", "old", "fitted once"])
+def test_a_frozen_partner_keeps_the_statistics_of_its_training(brief, kind):
+    first, env = brief(shifted(10, kind)), marl.make_env(shifted(20, kind), 4)
+    config = SimpleNamespace(partners={"agent": str(first.dir)}, groups={}, borrowed={}, seed=0)
+    vars(config).update(init_from=None, task=None, teacher_in_checkpoint=False)
+    take_statistics(config, env)
+    env.rollout(3)
+    torch.testing.assert_close(env.statistics(), marl.load(first).statistics)
+
+
+def test_runs_with_other_statistics_cannot_share_an_env(brief):
+    first, second = brief(shifted(10)), brief(shifted(20))
+    policy = marl.load(first)
+    (group,) = (actor.group.name for actor in policy.actors)
+    assert marl.evaluate(policy, partners={group: first})["return"] == first.summary["eval"]["return"]
+    for partner in (second, marl.load(second)):
+        with pytest.raises(marl.UserError, match="different statistics"):
+            marl.evaluate(policy, partners={group: partner})
+    with pytest.raises(marl.UserError, match="trained without normalising transforms"):
+        brief(shifted(10), init_from=brief(lambda n: TransformedEnv(Shifted(n, 10), StepCounter(4))))
 
 
 def test_a_reloaded_policy_is_evaluated_with_the_statistics_of_its_training(brief):

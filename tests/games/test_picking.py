@@ -1,5 +1,4 @@
 import itertools
-import re
 from pathlib import Path
 
 import numpy as np
@@ -138,13 +137,14 @@ def test_tours_do_not_depend_on_scale_or_offset(tourist, capsys):
     assert "Warning" not in capsys.readouterr().err
 
 
-def test_solve_warns_of_items_far_from_those_of_training(brief, capsys):
+def test_solve_refuses_items_far_from_those_of_training(brief):
     policy = marl.load(brief("knapsack", "mappo", **TINY))
     items = np.random.default_rng(0).random((4, 9, 2)) * [0.2, 1]
-    for scale, warned in ((1, []), ([1, 100], ["1"]), ([0.001, 1], ["0"])):
-        capsys.readouterr()
-        marl.solve(policy, items * scale)
-        assert re.findall(r"Warning: feature (\d)", capsys.readouterr().err) == warned
+    assert marl.solve(policy, items) == marl.solve(policy, items, extrapolate=True)
+    for scale, feature in (([1, 100], 1), ([0.001, 1], 0)):
+        with pytest.raises(marl.UserError, match=f"Feature {feature} .*extrapolate=True"):
+            marl.solve(policy, items * scale)
+        assert len(marl.solve(policy, items * scale, extrapolate=True)) == 4
 
 
 def test_a_pointer_is_evaluated_on_more_items_and_on_instances_that_it_has_not_seen(tourist, brief, capsys):

@@ -152,6 +152,8 @@ def test_nothing_after_eos_reaches_logs_or_reports(brief, script, report):
     assert (logged(run)["language/length"], logged(run)["language/entropy"]) == (2, 0)
     found = report(run)
     assert {row["message"] for row in rows(found)} == {"5 0"} and found["eos"] == "0"
+    again = report(found["table"])
+    assert again["eos"] == "0" and value(again, "bosdis") == value(found, "bosdis")
 
 
 def test_eos_ends_only_the_messages_of_its_own_channel(brief, report, monkeypatch):

@@ -76,6 +76,26 @@ def test_a_column_of_lists_is_several_attributes(report):
     assert values(report("meaning,message\n0 0,1 3\n0 1,1 4\n1 0,2 3\n1 1,2 4\n"))["posdis"] == pytest.approx(1)
 
 
+def test_an_end_symbol_is_the_tables_own_or_one_that_ends_every_short_message(report):
+    ragged = "thing,message\na,1 0\nb,2 0\nc,1 2 0\nd,2 1 1\n"
+    assert report(ragged)["eos"] == "0" and report(ragged, "--eos", "none")["eos"] is None
+    assert report(ragged + "e,0 1 1\n")["eos"] is None
+    assert values(report("thing,message,eos\na,1 9 4,9\nb,2 9 3,9\n"))["length"] == 2
+
+
+def test_messages_that_look_padded_need_to_be_told_apart(report, cli):
+    padded = "thing,message\na,1 0 0\nb,2 0 0\nc,1 2 0\nd,2 1 1\n"
+    assert [values(report(padded, "--eos", eos))["length"] for eos in ("0", "none")] == [2.5, 3]
+    code, _, err = cli("language t.csv")
+    assert code == 1 and "--eos 0 or --eos none" in err
+
+
+def test_a_measurement_is_not_taken_for_categories(report, cli):
+    text = "mass,message\n" + "".join(f"{i}.5,{i % 3}\n" for i in range(30))
+    assert report(text, "--meaning", "mass")["attributes"] == ["mass"]
+    assert "30 different numbers" in cli("language t.csv")[2]
+
+
 def test_options_choose_attributes_symbols_and_eos(report):
     text = "name,size,message\nant,small,a.b\nbee,small,a.c\ncow,big,bc.\ndog,big,bc.\n"
     found = report(text, "--meaning", "Size", "--symbols", "characters", "--eos", ".")

@@ -190,9 +190,36 @@ def test_a_start_of_which_nothing_fits_is_refused(brief, task, options, cause):
         brief(task, **{"groups.thief.init_from": brief(Vault())}, **options)
 
 
-def test_a_partner_with_other_splits_is_reported(brief):
-    split = {"task.split_by": "random"}
-    stored = brief(**split)
-    assert "warnings" not in brief(**split, **{"groups.speaker.policy": stored}).summary
-    (warning,) = brief(**split, **{"groups.speaker.policy": stored, "task.split_seed": 1}).summary["warnings"]
-    assert "this run's test rows" in warning
+def test_a_start_that_would_lose_a_layer_or_a_whole_group_is_refused(brief):
+    with pytest.raises(marl.UserError, match=r"also has .*body\.hidden\.2"):
+        brief(init_from=brief(**{"model.hidden": [64, 64, 64]}))
+    with pytest.raises(marl.UserError, match=r"fit 'thief'.*groups\.NAME\.init_from"):
+        brief(Vault(safes=5), init_from=brief(Vault()))
+
+
+def test_a_group_that_had_no_network_starts_anew(brief):
+    run = brief(Duel(), init_from=brief(Duel(), **{"groups.right.policy": "random"}))
+    assert [bool(start["taken"]) for start in run.summary["init_from"].values()] == [True, False]
+
+
+@pytest.mark.parametrize("key", ["init_from", "groups.listener.init_from"])
+def test_a_warm_start_brings_its_normaliser_along(brief, key):
+    stored = brief(**{"model.normalise": True})
+    run = brief(**{key: stored})
+    then, now = (RunFolder(own).load("last")["policy"] for own in (stored, run))
+    counts = [name for name in then if name.endswith("moments.count") and (key == "init_from" or name[0] == "1")]
+    assert counts and all(now[name].equal(2 * then[name]) for name in counts)
+    assert run.config["model"]["normalise"] == (key == "init_from")
+    shutil.rmtree(stored)
+    assert marl.evaluate(marl.load(run)) == run.summary["eval"]
+
+
+def test_weights_for_raw_observations_are_not_put_behind_a_normaliser(brief):
+    with pytest.raises(marl.UserError, match=r"raw observations.*model\.normalise=false"):
+        brief(init_from=brief(), **{"model.normalise": True})
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_start_brought_a_normaliser_can_be_repeated(brief, cli):
+    line = f"train -m seed=1 init_from={brief(**{'model.normalise': True}).dir} frames=1 num_envs=4 run_dir=sweep"
+    assert cli(line)[0] == 0 and "1 already finished" in cli(line)[1]

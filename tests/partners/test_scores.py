@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -37,6 +38,51 @@ def test_the_best_checkpoint_is_the_learners_best_unless_another_score_is_named(
     curve = [row["validation/return/thief"] for row in run.metrics if "validation/return" in row]
     assert max(curve) == 0 > min(curve)
     assert run.summary["validation"]["return/thief"] == (max if learned else min)(curve)
+
+
+def test_of_opponents_who_both_learn_the_last_checkpoint_is_kept(brief):
+    """The mean over three guards and a thief is highest while the thief still errs, and then both get 0."""
+    run, by_mean = (brief(Vault(), **LEARNS, **{"eval.best": best}) for best in (None, "return"))
+    assert (run.summary["best_by"], run.summary["best_frames"], run.summary["eval"]["return/thief"]) == (
+        "last",
+        4096,
+        0,
+    )
+    assert by_mean.summary["best_frames"] < 4096 and by_mean.summary["eval"]["return/thief"] < 0
+
+
+class Wage(marl.Game):
+    """Each step pays `a` less than the one before, and changes the pay of `b` by `rise`."""
+
+    rise: int = -1
+    max_steps, clock = 1, itertools.count()
+
+    def specs(self):
+        return {name: marl.Agents(Categorical(2), Categorical(2)) for name in ("a", "b")}
+
+    def reset(self, rng):
+        return {"x": rng.integers(2, 1)}
+
+    def step(self, state, actions, rng):
+        time = torch.full((len(rng),), float(next(self.clock)))
+        return marl.Step(state, {"a": 9000 - 3 * time, "b": 9000 + self.rise * time}, True)
+
+    def observe(self, state):
+        return dict.fromkeys("ab", state["x"])
+
+
+@pytest.mark.parametrize(
+    ("options", "frames"),
+    [
+        ({}, 32),
+        ({"task.rise": 1}, 96),
+        ({"eval.best": "last"}, 96),
+        ({"population": {"reset": ["a"], "reset_every": 32}}, 96),
+        ({"population": {"reset": ["a"], "reset_every": 32}, "eval.best": "return"}, 32),
+    ],
+)
+def test_a_falling_return_keeps_the_first_checkpoint_but_for_opponents_and_resets(brief, options, frames):
+    assert brief(Wage(), frames=96, compile=False, **{"eval.every": 32}, **options).summary["best_frames"] == frames
 
 
 def test_a_score_that_cannot_occur_is_refused_before_training(brief, tmp_path):
@@ -98,11 +144,20 @@ def test_ratings_recover_known_strengths_and_their_intervals_cover_them():
     assert 0.92 < covered < 0.98
 
 
-def test_cross_play_names_the_task_keys_that_differ(brief, cli):
-    runs = [str(brief(**{"task.noise": noise}).dir) for noise in (0.0, 0.3)]
-    code, out, err = cli(["crossplay", *runs, "--json"])
-    assert code == 0 and "task.noise=0.0" in err and "trained with 0.3" in err
-    assert "ratings" not in json.loads(out)
+def test_cross_play_of_unlike_tasks_needs_the_value_that_all_play_with(brief, cli):
+    runs = [str(brief(**{"task.noise": noise, "task.n_candidates": n}).dir) for noise, n in ((0.0, 5), (0.3, 3))]
+    with pytest.raises(marl.UserError, match=r"task\.noise=0\.0, but .* with 0\.3.*task\.noise=VALUE"):
+        marl.crossplay(*runs, task={"n_candidates": 2})
+    code, out, _ = cli(["crossplay", *runs, "task.noise=0.1", "task.n_candidates=2", "--episodes", "200", "--json"])
+    alone = marl.evaluate(marl.load(runs[1]), 200, task={"noise": 0.1, "n_candidates": 2})
+    assert code == 0 and json.loads(out)["success"]["matrix"][1][1] == alone["success"] and "ratings" not in out
+
+
+def test_cross_play_compares_added_channels_too(brief):
+    runs = [brief(Hands(), channel={"vocab_size": 3, "noise": noise}) for noise in (0.0, 0.5)]
+    with pytest.raises(marl.UserError, match=r"channel\.noise=VALUE"):
+        marl.crossplay(*runs)
+    assert len(marl.crossplay(*runs, task={"channel.noise": 0.2})["return"]["matrix"]) == 2
 
 
 def test_the_command_evaluates_with_other_partners_and_sampled_actions(brief, cli):
