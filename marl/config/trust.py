@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from marl.config.fine_tuning import NETWORKS
+from marl.callback import Callback
 from marl.config.targets import IN_MEMORY, add_import_path, locate
+from marl.data.pretrained import Pretrained
 from marl.envs.adapters.farama import Gymnasium, HostTask
 from marl.envs.adapters.unity import Unity
 from marl.envs.adapters.vmas import VMAS
@@ -72,16 +73,15 @@ def _named(node: Any, key: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tu
         return
     seen.add(id(node))
     entries: Mapping[Any, Any] = node if isinstance(node, Mapping) else dict(enumerate(node))
-    own = _own_settings(entries.get("_target_"))
-    hints = typing.get_type_hints(own) if own else {}
+    own = _shipped(entries.get("_target_"))
+    hints = typing.get_type_hints(own) if own and issubclass(own, Settings) else {}
     for name, value in entries.items():
         if name in ("_target_", "_object_"):
             # Only the process that made such a name can look it up, and that imports nothing.
             harmless = name == "_target_" and (own or (key[-2:] == ("algo", "optimiser") and _of_torch_optim(value)))
-            harmless = harmless or (name == "_target_" and key[-1:] == ("network",) and value in NETWORKS.values())
             if not harmless and not (isinstance(value, str) and value.startswith(IN_MEMORY)):
                 yield (*key, name), value
-        elif own and value is not None and any(issubclass(own, kind) and field == name for kind, field in _PROGRAMS):
+        elif own and _starts_or_imports(own, name, value):
             yield (*key, name), value
         elif own and isinstance(value, str) and _holds_code(hints.get(name)):
             bundled = (text for (kind, field), text in _BUNDLED.items() if issubclass(own, kind) and field == name)
@@ -91,10 +91,24 @@ def _named(node: Any, key: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tu
             yield from _named(value, (*key, name), seen)
 
 
-def _own_settings(target: Any) -> Any:
-    """Of this package, only its tasks, algorithms and the like: a function such as `import_module` is not harmless."""
+def _shipped(target: Any) -> Any:
+    """Return the task, algorithm, callback, network or the like that marl ships under this name.
+
+    Its other classes and its functions do not count: one such as `import_module` is not harmless.
+    """
     found = _own(target)
-    return found if isinstance(found, type) and issubclass(found, Settings) else None
+    if not isinstance(found, type):
+        return None
+    is_method = found.__module__.startswith("marl.methods.") and issubclass(found, Callback | torch.nn.Module)
+    return found if is_method or issubclass(found, Settings) or found is Pretrained else None
+
+
+def _starts_or_imports(shipped: type, key: str, value: Any) -> bool:
+    """Whether the key names a program, or could name a scripted partner, as self-play's `against` can."""
+    if issubclass(shipped, Callback):
+        items = value if isinstance(value, list | tuple) else [value]
+        return any(isinstance(item, list | tuple) or (isinstance(item, str) and ":" in item) for item in items)
+    return value is not None and any(issubclass(shipped, kind) and field == key for kind, field in _PROGRAMS)
 
 
 def _of_torch_optim(target: Any) -> bool:

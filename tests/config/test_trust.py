@@ -87,6 +87,14 @@ def test_every_command_that_opens_a_run_refuses_outside_code_until_it_is_trusted
         ({"_target_": f"{ADAPTERS}.unity.Unity", "python": "a"}, "python: 'a'"),
         ({"_target_": f"{ADAPTERS}.unity.Unity", "player": "a"}, "player: 'a'"),
         ({"_target_": "marl.Gymnasium", "env": "CartPole-v1", "python": None}, None),
+        ({"_target_": "marl.SelfPlay", "against": "a.py:play"}, "against: 'a.py:play'"),
+        ({"_target_": "marl.SelfPlay", "against": ["random", "a:play"]}, "against: ['random', 'a:play']"),
+        ({"_target_": "marl.SelfPlay", "against": [{"_target_": "a.play"}]}, "against.0._target_: 'a.play'"),
+        ({"_target_": "marl.ease_of_teaching"}, "_target_: 'marl.ease_of_teaching'"),
+        ({"_target_": "marl.methods.self_play.SelfPlay", "against": ["random", "runs/a"]}, None),
+        ({"_target_": "marl.methods.teaching.EveryRollout"}, None),
+        ({"_target_": "marl.methods.speakers.GRUSpeaker"}, None),
+        ({"_target_": "marl.Pretrained", "name": "a/b"}, None),
         ({"_target_": f"{ADAPTERS}.vmas.VMAS", "scenario": "theirs.py"}, "scenario: 'theirs.py'"),
         ({"_target_": f"{ADAPTERS}.vmas.VMAS", "scenario": "a.Scenario"}, "scenario: 'a.Scenario'"),
         ({"_target_": f"{ADAPTERS}.vmas.VMAS", "options": {"x": [{"_target_": "a.B"}]}}, "options.x.0._target_: 'a.B'"),
@@ -138,6 +146,11 @@ def test_a_sweep_that_is_run_again_and_a_teacher_need_no_flag(cli):
     assert "theirs" not in sys.modules
     assert cli(f"train -m task=theirs.py seed=1 run_dir=copy {SMALL} frames=64")[0] == 0
     assert marl.Run(job).summary["frames"] == 64
+
+
+def test_a_run_of_self_play_needs_no_flag(brief):
+    run = brief("lever", callbacks=[marl.SelfPlay(pool=2)])
+    assert marl.evaluate(marl.load(received(run))) == run.summary["eval"]
 
 
 def test_a_checkpoints_pick_mask_is_code_too(brief):
