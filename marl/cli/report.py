@@ -27,7 +27,12 @@ def run_report(arguments: Namespace) -> None:
     for warning in found.warnings():
         log(f"Warning: {printable(warning)}")
     scores = found.by_configuration.filter(regex=r"^(configuration|runs|scored|(iqm|succeed)(_low|_high)?)$")
-    lines = [f"{found.metric}, with 95% intervals", *aligned(tables.cells(tables.with_headings(scores)))]
+    if len(found.things) > 1:
+        scores = scores.assign(tested_on=found.by_configuration["tested_on"])
+    title = found.metric if found.sign > 0 else f"{found.metric} (lower is better)"
+    lines = [f"{title}, with 95% intervals", *aligned(tables.cells(tables.with_headings(scores)))]
+    if len(found.things) == 1:
+        lines.append(f"Tested on {found.things[0]}.")
     text = "\n".join([*map(printable, lines), f"Report: {printable(str(Path(arguments.out, PAGE)))}"])
     text = text.replace("\N{MINUS SIGN}", "-").replace(tables.NO_VALUE, "-")
     # A terminal may be unable to show a user's names.

@@ -23,12 +23,15 @@ MAX_SHOWN = 12
 
 
 class Comparison:
-    """Higher scores count as better.
+    """The statistics of one metric over a study's runs.
 
     Attributes:
+        sign: -1 if lower scores are better, else 1. They are if the metric is given as `-NAME`, or if the runs picked
+            their best checkpoints by its lowest value.
         runs: the study's, with `score`, which is NaN for a run that has none, and `common`, the score on a scale
             that all tasks share.
         strata: the tasks on which some run has a score.
+        things: what the runs were tested on, each once.
         methods: the `common` scores by task, of each method that was run on all `strata`; the best come first.
     """
 
@@ -37,6 +40,7 @@ class Comparison:
         if metric is None:
             shared = (own for own in ("success", "return/learners") if own in finished and finished[own].notna().all())
             metric = next(shared, "return")
+        self.sign, metric = _direction(metric, study)
         if metric not in study.scores and len(finished):
             raise unknown("metric", metric, study.scores)
         if threshold is not None and not (0 <= threshold <= 1 if metric == "success" else math.isfinite(threshold)):
@@ -46,6 +50,7 @@ class Comparison:
         self.threshold = SUCCESS if threshold is None and metric == "success" else threshold
         self.runs = runs = study.runs.assign(score=study.runs[metric] if len(finished) else np.nan)
         self.strata = list(runs.dropna(subset="score")["stratum"].unique())
+        self.things = list(runs["tested_on"].dropna().unique())
         self.normalised = len(self.strata) > 1 and metric != "success"
         runs["common"] = self.on_common_scale(runs["score"], runs["stratum"])
         scored = runs[runs["stratum"].isin(self.strata)]
@@ -54,7 +59,8 @@ class Comparison:
             for name, own in scored.groupby("method", sort=False)
         }
         self.partial = [name for name, own in methods.items() if len(own) < len(self.strata)]
-        ranks = scored.groupby("stratum")["score"].rank(pct=True, na_option="top").groupby(scored["method"]).mean()
+        ranks = scored.groupby("stratum")["score"].rank(pct=True, na_option="top", ascending=self.sign > 0)
+        ranks = ranks.groupby(scored["method"]).mean()
         best_first = sorted(methods, key=lambda name: -ranks[name])
         self.methods: dict[str, list[Floats]] = {name: methods[name] for name in best_first if name not in self.partial}
 
@@ -71,18 +77,20 @@ class Comparison:
         for name, own in self.runs.groupby("configuration", sort=False):
             scores = own["score"].to_numpy()
             row = {"configuration": name, "stratum": own["stratum"].iloc[0], "method": own["method"].iloc[0]}
-            row |= _summary([scores]) | _columns("mean", mean_of(own["score"], self.metric))
+            row |= self._summary([scores]) | _columns("mean", mean_of(own["score"], self.metric))
             if self.threshold is not None:
-                row |= _columns("succeed", statistics.share(scores >= self.threshold))
+                row |= _columns("succeed", statistics.share(self.sign * scores >= self.sign * self.threshold))
+            row["tested_on"] = "; ".join(own["tested_on"].dropna().unique())
             rows.append(row)
         return pd.DataFrame(rows)
 
     def across_tasks(self) -> pd.DataFrame:
         rows = []
         for name, strata in self.methods.items():
-            row = {"method": name} | _summary(strata)
+            row = {"method": name} | self._summary(strata)
             if self.threshold is not None and not self.normalised:
-                row |= _columns("succeed", statistics.share(*(own >= self.threshold for own in strata)))
+                reached = (self.sign * scores >= self.sign * self.threshold for scores in strata)
+                row |= _columns("succeed", statistics.share(*reached))
             rows.append(row)
         return pd.DataFrame(rows)
 
@@ -96,7 +104,7 @@ class Comparison:
         rows = []
         for first, second in itertools.combinations(scores, 2):
             if tasks := [task for task in scores[first] if task in scores[second]]:
-                sides = ([scores[name][task] for task in tasks] for name in (first, second))
+                sides = ([self.sign * scores[name][task] for task in tasks] for name in (first, second))
                 chance = statistics.probability_of_improvement(*sides)
                 rows.append({"method": first, "against": second, "tasks": len(tasks)} | _columns("probability", chance))
         return pd.DataFrame(rows)
@@ -110,7 +118,8 @@ class Comparison:
         rows = []
         for name, strata in self.methods.items():
             steps = np.unique(_scored(np.concatenate([*strata, ends])))
-            for step, share in zip(steps, statistics.performance_profile(strata, steps), strict=True):
+            shares = statistics.performance_profile([self.sign * scores for scores in strata], self.sign * steps)
+            for step, share in zip(steps, shares, strict=True):
                 rows.append({"method": name, "threshold": step} | _columns("share", share))
         return pd.DataFrame(rows)
 
@@ -192,29 +201,42 @@ class Comparison:
                 yield "No method was run on every task, so there are no results across tasks."
         yield from self.study.notes
 
+    def _summary(self, strata: list[Floats]) -> dict[str, float]:
+        scored = [_scored(scores) for scores in strata]
+        counts = {"runs": sum(map(len, strata)), "scored": sum(map(len, scored))}
+        with_missing = self.sign * statistics.iqm_with_missing(*(self.sign * scores for scores in strata))
+        iqm = _within_range(statistics.iqm(*scored), self.metric)
+        return counts | _columns("iqm", iqm) | {"iqm_all_runs": with_missing}
+
+
+def _direction(metric: str, study: Study) -> tuple[int, str]:
+    """Return -1 if lower is better and else 1, and the metric's name without a sign."""
+    if metric.startswith(("-", "+")):
+        return (-1 if metric[0] == "-" else 1), metric[1:]
+    if {metric, f"-{metric}"} <= study.best_by:
+        raise UserError(
+            f"Some runs have eval.best={metric} and others eval.best=-{metric}. Say which is better: the higher with "
+            f"--metric=+{metric}, or the lower with --metric=-{metric}."
+        )
+    return (-1 if f"-{metric}" in study.best_by else 1), metric
+
 
 def mean_of(scores: pd.Series, metric: str) -> Estimate:
-    """Of the runs that have a score, with the interval cut to what a success rate can be."""
-    found = statistics.mean(scores.dropna())
-    return Estimate(*np.clip(found, 0, 1).tolist()) if metric == "success" else found
+    """Estimate the mean of the runs that have a score."""
+    return _within_range(statistics.mean(scores.dropna()), metric)
+
+
+def _within_range(estimate: Estimate, metric: str) -> Estimate:
+    """Cut the interval of a success rate to what that can be."""
+    return Estimate(*np.clip(estimate, 0, 1).tolist()) if metric == "success" else estimate
 
 
 def _too_few(fewest: int, few: int, configurations: int) -> str:
     which = "Every configuration has" if few == configurations else f"{few} of {configurations} configurations have"
-    # The figures are those of experiments/interval_coverage.py.
-    effect = (
-        "In simulations with 5 seeds, the 95% interval of an IQM held the true value about 93% of the time, and 86% "
-        "when some seeds get stuck."
+    return (
+        f"Too few seeds. {which} fewer than {ENOUGH_SEEDS} finished runs (fewest: {fewest}). So few may miss a rare "
+        "outcome, such as a seed that gets stuck, and no interval can then show it."
     )
-    if fewest < 5:
-        effect += " With fewer it is far too narrow: 65% to 74% with 3 seeds. One seed gives no interval."
-    return f"Too few seeds. {which} fewer than {ENOUGH_SEEDS} finished runs (fewest: {fewest}). {effect}"
-
-
-def _summary(strata: list[Floats]) -> dict[str, float]:
-    scored = [_scored(own) for own in strata]
-    counts = {"runs": sum(map(len, strata)), "scored": sum(map(len, scored))}
-    return counts | _columns("iqm", statistics.iqm(*scored)) | {"iqm_all_runs": statistics.iqm_with_missing(*strata)}
 
 
 def _columns(name: str, estimate: Estimate) -> dict[str, float]:

@@ -13,8 +13,9 @@ from typing import Any
 
 from marl.data.records import data_identity
 from marl.errors import UserError
-from marl.report.settings import DATA, SOURCES, Flat, flatten, read_overrides
+from marl.report.settings import DATA, RELEASE, SOURCES, Flat, flatten, read_overrides
 from marl.runs.folder import Run
+from marl.runs.migrations.scores import releases_of
 from marl.sweeps.sweep_record import read_jobs
 
 _MARKS = {"config.yaml": b"import_path:", "summary.json": b'"format_version"', "metrics.jsonl": b'{"frames":'}
@@ -32,6 +33,8 @@ class Found:
         validations: by frames.
         files: the version of each of the user's files that it depends on.
         scores: the final test evaluation, with the language metrics of the best checkpoint's validation.
+        things: what its test episodes were about.
+        best_by: the score that picked its best checkpoint, with a minus in front if the lowest did.
     """
 
     folder: Path
@@ -48,6 +51,8 @@ class Found:
     tested: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    things: str | None = None
+    best_by: str = ""
 
 
 def discover(roots: Sequence[Path]) -> tuple[list[Found], list[str]]:
@@ -157,7 +162,8 @@ def _read(folder: Path) -> Found:
         run.speed |= {f"seconds/{name}": x for name, x in _numbers(summary.get("seconds") or {}).items()}
         if run.status == "finished":
             run.scores = {"return": float(summary["eval"]["return"])} | _numbers(summary["eval"])
-            run.tested = list(run.scores)
+            run.tested, run.best_by = list(run.scores), str(summary.get("best_by", ""))
+            run.things = str(summary.get("eval_things", "things that the run did not record"))
             run.scores |= _numbers({"teaching_speed": summary.get("teaching_speed")})
     if run.status == "failed" and run.overrides is not None and not (folder / "config.yaml").exists():
         return run
@@ -167,6 +173,8 @@ def _read(folder: Path) -> Found:
         settings = flatten(config)
         if summary.get("precision") == "bf16":  # In runs of release 0.1, `auto` could choose it.
             settings["precision"] = "bf16"
+        if releases := releases_of(summary):
+            settings[RELEASE] = "+".join(releases)
         if data := stored.data:
             settings[DATA] = _fingerprint(data_identity(data))
         if sources := stored.sources:

@@ -131,12 +131,14 @@ def intervals(table: pd.DataFrame, seeds: pd.DataFrame, axis: str, panels: str, 
 
 
 @mpl.rc_context(_STYLE)
-def performance_profiles(table: pd.DataFrame, axis: str, colours: Colours) -> Figure:
+def performance_profiles(table: pd.DataFrame, axis: str, colours: Colours, sign: int = 1) -> Figure:
+    """Draw the share of runs that reach each score. With a `sign` of -1, lower scores are better."""
+    side: Any = "pre" if sign > 0 else "post"
     figure, (ax,) = _panels(1, 3.0, extra=0.25 * math.ceil(table["method"].nunique() / 3))
     for name, own in table.groupby("method", sort=False):
         x, colour = own["threshold"], colours[name]
-        ax.fill_between(x, own["share_low"], own["share_high"], step="pre", color=colour, alpha=0.12, linewidth=0)
-        ax.step(x, own["share"], where="pre", color=colour, linewidth=1.7)
+        ax.fill_between(x, own["share_low"], own["share_high"], step=side, color=colour, alpha=0.12, linewidth=0)
+        ax.step(x, own["share"], where=side, color=colour, linewidth=1.7)
     ax.set(xlabel=_text(axis, 60), ylabel="share of runs that reach it", ylim=(-0.02, 1.02))
     ax.grid()
     _legend(figure, table["method"].unique(), colours)

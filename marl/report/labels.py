@@ -21,19 +21,24 @@ class Label(NamedTuple):
     keys: tuple[str, ...] = ()
 
 
-def label(configs: Sequence[Flat]) -> list[Label]:
+def label(configs: Sequence[Flat], always: Sequence[str] = ()) -> list[Label]:
     """Two configs get the same label only if they are equal.
 
     Tuned defaults follow from the game and the algorithm alone. So a method is named by its algorithm and by keys
     that vary within one game and algorithm, and it stays one method across games whose tuning differs.
+
+    Args:
+        always: keys to name even if another key would tell the configs apart.
     """
     tasks: dict[Any, list[Flat]] = defaultdict(list)
     methods: dict[Any, dict[Any, list[Flat]]] = defaultdict(lambda: defaultdict(list))
     for config in configs:
         tasks[config["task"]].append({key: x for key, x in config.items() if key.startswith("task.")})
         methods[config["algo"]][config["task"]].append({k: x for k, x in config.items() if not k.startswith("task.")})
-    task_keys = {game: _separating([own]) for game, own in tasks.items()}
-    method_keys = {algo: _separating(list(own.values())) for algo, own in methods.items()}
+    of_tasks = [key for key in always if key.startswith("task.")]
+    of_methods = [key for key in always if key not in of_tasks]
+    task_keys = {game: _separating([group], of_tasks) for game, group in tasks.items()}
+    method_keys = {algo: _separating(list(groups.values()), of_methods) for algo, groups in methods.items()}
     used = {"task", "algo"}.union(*task_keys.values(), *method_keys.values())
     words = {key: short_names(config.get(key) for config in configs) for key in used}
     constant = {key for key in ("task", "algo") if len(words[key]) == 1}
@@ -65,14 +70,14 @@ def natural(text: str) -> list[tuple[str, float]]:
     return list(zip(parts[::2], [*map(float, parts[1::2]), float("-inf")], strict=True))
 
 
-def _separating(groups: Sequence[Sequence[Flat]]) -> list[str]:
+def _separating(groups: Sequence[Sequence[Flat]], always: Sequence[str]) -> list[str]:
     """Keys that tell apart the configs within each group. Each next key is the one that splits most."""
     distinct = {(i, frozenset(x for x in own.items() if x[1] is not None)) for i, g in enumerate(groups) for own in g}
     members = [(i, dict(items)) for i, items in distinct]
     keys = list(dict.fromkeys(key for group in groups for config in group for key in config))
     # Of keys that split equally, a choice such as `model` explains the keys that come with it.
     keys.sort(key=lambda key: key.count("."))
-    chosen: list[str] = []
+    chosen = [key for key in always if key in keys]
 
     def parts(*more: str) -> int:
         return len({(i, *map(config.get, (*chosen, *more))) for i, config in members})

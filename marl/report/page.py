@@ -68,7 +68,9 @@ class _Page:
     def scores(self) -> None:
         comparison, study = self.comparison, self.comparison.study
         table = comparison.by_configuration
-        self._table("scores", table, hidden=("stratum", "method"))
+        # The page's header says what all were tested on, unless that differs.
+        hidden = ["stratum", "method"] if len(comparison.things) > 1 else ["stratum", "method", "tested_on"]
+        self._table("scores", table, hidden=hidden)
         if len(details := comparison.details()):
             self._table("details", details)
         if len(language := comparison.language()):
@@ -122,7 +124,7 @@ class _Page:
         profiles = comparison.profiles()
         tables.write_csv(profiles, self.folder / "profiles.csv")
         shown = profiles[profiles["method"].isin(self.methods)]
-        self._figure("profiles", figures.performance_profiles(shown, self.scale, self.colours))
+        self._figure("profiles", figures.performance_profiles(shown, self.scale, self.colours, comparison.sign))
         if len(comparison.strata) > 1:
             self._table("across_tasks", table := comparison.across_tasks())
             rows = table[table["method"].isin(self.methods)].assign(panel="")

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from marl.errors import UserError
 from marl.notices import log
 from marl.report.discovery import Found, discover
 from marl.report.labels import Label, label, natural
-from marl.report.settings import Flat, matters, read_overrides
+from marl.report.settings import RELEASE, SOURCES, Flat, matters, read_overrides
 
 Folder = str | os.PathLike[str]
 UNKNOWN = "unknown task"
@@ -31,6 +31,7 @@ class Study:
         keys: the config keys that the labels name.
         settings: for each configuration, its config keys.
         notes: what a reader must know about the folders.
+        best_by: the scores that picked the runs' best checkpoints, each with a minus in front if the lowest did.
     """
 
     runs: pd.DataFrame
@@ -40,10 +41,13 @@ class Study:
     settings: dict[str, Flat]
     notes: list[str]
     tested: list[str]
+    best_by: set[str]
 
 
 def load_results(*folders: Folder | Iterable[Folder], curves: bool = False) -> pd.DataFrame:
     """One row for each run at any depth below the folders, including failed and unfinished ones.
+
+    A seed that appears twice in one configuration has one row.
 
     Scores are those of the test episodes. The `language/` columns, and what callbacks logged, are from the validation
     episodes of the best checkpoint, whereas `marl language` covers the episodes of all splits.
@@ -64,12 +68,17 @@ def read_study(folders: Sequence[Folder]) -> Study:
     if not folders:
         raise UserError("Name at least one folder of runs.")
     found, notes = discover([Path(folder).expanduser() for folder in folders])
-    configs = _configs(found)
-    labels = dict(zip(configs, label(list(configs.values())), strict=True))
+    _fill_in_releases(found)
+    configs, versions = _configs(found), _versions(found)
+    always = [*SOURCES] if versions else []
+    if len({config.get(RELEASE) for config in configs.values()}) > 1:
+        always.append(RELEASE)
+    labels = dict(zip(configs, label(list(configs.values()), always), strict=True))
     for run in found:
         if run.folder not in labels:
             name = ", ".join(own for own in run.overrides or () if matters(own.lstrip("+").partition("=")[0]))
             labels[run.folder] = Label(name or str(run.folder), UNKNOWN, name or str(run.folder))
+    found, repeats = _without_repeated_seeds(found, labels)
     found.sort(key=lambda run: (*map(natural, labels[run.folder][1:3]), run.seed or 0))
     keys = list(dict.fromkeys(key for run in found for key in labels[run.folder].keys))
     scores = list(dict.fromkeys(["return", *(name for run in found for name in run.scores if name != "episodes")]))
@@ -89,12 +98,15 @@ def read_study(folders: Sequence[Folder]) -> Study:
         head = {**names, "method": own.method, "seed": run.seed, "status": run.status}
         tail = {"planned_frames" if key == "frames" else key: x for key, x in config.items()}
         outcome = {"problem": " ".join(run.problems), "frames": run.frames, **dict.fromkeys(scores), **run.scores}
+        outcome["tested_on"] = run.things if run.status == "finished" else None
         rows.append(head | outcome | run.speed | {key: x for key, x in tail.items() if key not in head | outcome})
         named = {key: x for key, x in tail.items() if key in ("task", "algo", "planned_frames", *keys)}
         points += [head | {"frames": frames} | row | named for frames, row in sorted(run.validations.items())]
     runs = pd.DataFrame(rows).astype({"seed": "Int64", "frames": "Int64"} | dict.fromkeys(scores, float))
     curves = pd.DataFrame(points).astype({"seed": "Int64"}) if points else runs.iloc[:0]
-    return Study(runs, curves, scores, keys, settings, notes + _repeated_seeds(runs) + _versions(found), tested)
+    return Study(
+        runs, curves, scores, keys, settings, notes + repeats + versions, tested, {run.best_by for run in found}
+    )
 
 
 def _configs(found: Sequence[Found]) -> dict[Path, Flat]:
@@ -150,10 +162,23 @@ def _versions(found: Sequence[Found]) -> list[str]:
     ]
 
 
-def _repeated_seeds(runs: pd.DataFrame) -> list[str]:
-    return [
-        f"Seed {seed} of {name} appears {len(same)} times: {', '.join(same['run'])}. All are counted, although they "
-        "are not independent, so its intervals are too narrow. Leave out all but one."
-        for (name, seed), same in runs.groupby(["configuration", "seed"], sort=False)
-        if len(same) > 1
-    ]
+def _fill_in_releases(found: Sequence[Found]) -> None:
+    """Give a run that has not recorded its release, as it never began, that of its job or else the most common one."""
+    known = [(_job(run), run.settings[RELEASE]) for run in found if run.settings and RELEASE in run.settings]
+    by_job, counts = dict(known), Counter(release for _, release in known)
+    for run in found:
+        if run.settings and counts:
+            run.settings.setdefault(RELEASE, by_job.get(_job(run), counts.most_common(1)[0][0]))
+
+
+def _without_repeated_seeds(found: Sequence[Found], labels: Mapping[Path, Label]) -> tuple[list[Found], list[str]]:
+    """Keep one run for each seed of a configuration: a finished one, and of those the first by name, never by score."""
+    kept: dict[object, Found] = {}
+    notes = []
+    for run in sorted(found, key=lambda run: (run.status != "finished", str(run.folder))):
+        name = labels[run.folder].configuration
+        # A run without a config may be of another configuration than its overrides suggest.
+        first = kept.setdefault((name, run.seed) if run.settings else run.folder, run)
+        if first is not run:
+            notes.append(f"{run.folder} is left out, as {first.folder} is seed {run.seed} of {name} too.")
+    return list(kept.values()), notes

@@ -19,6 +19,8 @@ DATA = "task.data"
 """Stands for a run's data and splits, since one path can hold other data at another time."""
 SOURCES = ("task.source", "source")
 """Stand for the versions of the user's files: those that the task uses, and the others."""
+RELEASE = "release"
+"""Stands for the releases of marl that trained a run, whose algorithms may differ."""
 _INCIDENTAL = re.compile(
     r"(seeds?|run_dir|progress|import_path|device|compile|logger|checkpoint|hydra"
     r"|task\.(reader_version|timeout))([./].*)?"

@@ -12,6 +12,7 @@ from scipy import optimize, stats
 
 Floats = NDArray[np.float64]
 RESAMPLES = 10_000
+FEW_RUNS = 5
 _TAIL = 0.975
 _Z = float(stats.norm.ppf(_TAIL))
 
@@ -40,7 +41,8 @@ def iqm(*strata: ArrayLike, resamples: int = RESAMPLES) -> Estimate:
 
     The bootstrap resamples runs within each stratum. It departs from the paper in taking wider percentiles than
     2.5 and 97.5, which are too narrow for few seeds: they are moved out by what separates Student's interval
-    from a normal one with the plug-in variance.
+    from a normal one with the plug-in variance. With fewer than `FEW_RUNS` in a stratum even the range of the runs is
+    too narrow, so the interval is at least as wide as Student's.
     """
     samples = [np.sort(np.asarray(stratum, dtype=float)) for stratum in strata]
     if (fewest := min(map(len, samples))) < 2:
@@ -57,7 +59,12 @@ def iqm(*strata: ArrayLike, resamples: int = RESAMPLES) -> Estimate:
         method="percentile",
         rng=0,
     )
-    return Estimate(float(_pooled_iqm(*samples)), *map(float, found.confidence_interval))
+    value, (low, high) = float(_pooled_iqm(*samples)), map(float, found.confidence_interval)
+    if fewest < FEW_RUNS:
+        error = np.sqrt(sum(sample.var(ddof=1) / len(sample) for sample in samples)) / len(samples)
+        margin = float(stats.t.ppf(_TAIL, freedom) * error)
+        low, high = min(low, value - margin), max(high, value + margin)
+    return Estimate(value, low, high)
 
 
 def share(*strata: ArrayLike) -> Estimate:

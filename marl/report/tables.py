@@ -13,6 +13,7 @@ from marl.data.cells import printable
 NO_VALUE = "\N{EN DASH}"
 _HEADINGS = {
     "scored": "With a result",
+    "tested_on": "Tested on",
     "iqm": "IQM",
     "iqm_all_runs": "IQM, missing runs last",
     "succeed": "Share that succeed",

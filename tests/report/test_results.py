@@ -90,10 +90,47 @@ def test_data_name_a_task_only_if_no_key_does():
     assert len(labels()) == 3
 
 
-def test_a_repeated_seed_is_flagged(capsys):
-    shutil.copytree(store("runs/a", seed=7), "runs/copy")
-    assert len(marl.load_results("runs")) == 2
-    assert "Seed 7 of algo=mappo, task=referential appears 2 times" in capsys.readouterr().err
+def test_a_repeated_seed_counts_once_and_is_not_chosen_by_its_score(capsys):
+    store("runs/a", seed=7, status="failed")
+    shutil.copytree(store("runs/b", 0.2, seed=7), "runs/copy")
+    store("runs/d", 0.9, seed=7)
+    store("runs/e", 0.4, seed=8)
+    assert marl.load_results("runs")["run"].tolist() == ["runs/b", "runs/e"]
+    assert "runs/copy is left out, as runs/b is seed 7" in capsys.readouterr().err
+    assert compare().by_configuration[["runs", "mean"]].values.tolist() == [[2, pytest.approx(0.3)]]
+
+
+def test_runs_of_different_releases_are_not_pooled_and_their_labels_say_so():
+    first = {"versions": {"marl-lab": "0.1.0"}}
+    summaries = [first, first | {"cuda_graphs": False}, {"releases": ["0.1.0", "0.2.0"]}, {"releases": ["0.2.0"]}]
+    for seed, summary in enumerate(summaries):
+        store(f"runs/{seed}/seed_{seed}", seed=seed, summary=summary, algo="mappo" if seed else "maddpg")
+    store("runs/1/seed_9", seed=9, status="waiting")
+    assert marl.load_results("runs").groupby("method")["seed"].agg(list).to_dict() == {
+        "algo=maddpg, release=0.1.0": [0],
+        "algo=mappo, release=0.1.0-7a578a9": [1, 9],
+        "algo=mappo, release=0.1.0+0.2.0": [2],
+        "algo=mappo, release=0.2.0": [3],
+    }
+
+
+def test_a_run_that_is_resumed_in_another_release_records_both():
+    shutil.copytree(Path(__file__).parent.parent / "stored/v1-7a578a9/opponents", "run")
+    summary = marl.resume("run", frames=48).summary
+    assert (summary["releases"], summary["best_by"]) == (["0.1.0-7a578a9", marl.__version__], "return")
+
+
+def test_lower_is_better_for_a_score_that_the_runs_minimised():
+    store_seeds("runs/a", [1.0, 2.0, 3.0, None], task="spread", summary={"best_by": "-return"})
+    store_seeds("runs/b", [4.0, 5.0, 6.0, 7.0], task="spread", algo="maddpg", summary={"best_by": "-return"})
+    found = compare(threshold=2.0)
+    assert list(found.methods) == ["algo=mappo", "algo=maddpg"] and found.improvements()["probability"][0] == 0.75
+    assert found.by_configuration[["succeed", "iqm_all_runs"]].values.tolist() == [[0, 5.5], [0.5, 2.5]]
+    assert found.profiles().query("method == 'algo=mappo'")["share"].tolist() == [0, 0.25, 0.5, 0.75, 0.75]
+    store("runs/c", task="spread", seed=9, summary={"best_by": "return"})
+    with pytest.raises(marl.UserError, match="--metric=-return"):
+        compare()
+    assert [compare(metric=name).sign for name in ("-return", "+return")] == [-1, 1]
 
 
 def test_jobs_without_a_config_count_in_their_configuration():
@@ -185,7 +222,7 @@ def test_a_method_that_skipped_a_task_is_not_pooled():
     assert any("left out" in warning and "algo=maddpg" in warning for warning in compare().warnings())
 
 
-@pytest.mark.parametrize(("seeds", "words"), [(4, "far too narrow"), (9, "In simulations"), (10, None)])
+@pytest.mark.parametrize(("seeds", "words"), [(9, "Too few seeds"), (10, None)])
 def test_fewer_than_ten_seeds_get_a_warning(seeds, words):
     store_seeds("runs", [1.0] * seeds)
     assert [words in warning for warning in compare().warnings()] == [True] * bool(words)

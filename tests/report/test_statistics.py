@@ -25,6 +25,10 @@ def test_the_bootstrap_resamples_within_tasks():
     assert statistics.iqm([0] * 4 + [1] * 4) == pytest.approx((0.5, 0, 1))
 
 
+def test_with_few_runs_the_iqms_interval_is_students():
+    assert statistics.iqm([1, 2, 3]) == pytest.approx(statistics.mean([1, 2, 3]))
+
+
 def test_an_interval_does_not_depend_on_the_order_of_runs():
     scores = np.random.default_rng(0).normal(size=12)
     assert statistics.iqm(scores) == statistics.iqm(scores[::-1])
@@ -74,7 +78,7 @@ def coverage(truth, estimate, trials):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tasks", "seeds"), [(1, 5), (1, 10), (1, 20), (3, 5)])
+@pytest.mark.parametrize(("tasks", "seeds"), [(1, 3), (1, 4), (1, 5), (1, 10), (1, 20), (3, 5)])
 def test_the_iqms_interval_covers_at_about_its_rate(tasks, seeds):
     rng, levels = np.random.default_rng(0), np.arange(tasks)[:, None] - (tasks - 1) / 2
     held = coverage(0, lambda: statistics.iqm(*rng.normal(levels, 1, (tasks, seeds)), resamples=1_000), 400)
