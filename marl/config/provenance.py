@@ -35,6 +35,7 @@ from marl.runs.sources import (
     script_definitions,
 )
 from marl.settings import checked
+from marl.specs.spaces import unnest
 
 _CHANGED = "changed"
 """In place of the fingerprint of a source file that is known to differ."""
@@ -114,15 +115,17 @@ def as_trained(run: Run, config: dict[str, Any], accept_changes: bool) -> AsTrai
     return AsTrained(rename_modules(config, renamed, names_of_outside_code(config)), renamed, task_files)
 
 
-def require_unchanged_files(task_files: Mapping[str, str], instead: Any = None) -> None:
+def require_unchanged_files(task_files: Mapping[str, str], task: Any = None, instead: Any = None) -> None:
     """Refuse to play a run's task if one of its files has changed.
 
     Args:
-        instead: another task, which needs none of them, or keys to change. A key that names a file accepts it as it is.
+        task: that task's config node.
+        instead: another task, which needs none of the files, or keys to change. A key that is given again is exempt.
     """
     if instead and not isinstance(instead, Mapping):
         return
-    named = _values(instead or {})
+    given = {".".join(map(str, key)).removeprefix("task.") for key in unnest(instead or {}, ())}
+    named = _values([value for key, value in unnest(task or {}, ()).items() if ".".join(map(str, key)) in given])
     changed = [name for name, fingerprint in task_files.items() if fingerprint == _CHANGED]
     data = {name: fingerprint for name, fingerprint in task_files.items() if name not in changed and name not in named}
     if changed := changed + _changed_data(data, data):

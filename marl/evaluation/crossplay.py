@@ -27,7 +27,7 @@ from marl.randomness import Random
 from marl.runs.folder import RunFolder
 from marl.settings import checked
 from marl.specs.contract import Contract
-from marl.specs.spaces import dotted, unnest
+from marl.specs.spaces import unnest
 
 MAX_RUNS = 128
 _INCIDENTAL = ("workers", "reward_workers", "timeout", "reader_version")
@@ -131,7 +131,7 @@ def _require_same_task(folders: Sequence[RunFolder], policies: Sequence[Policy],
         found = unnest({"task": describe_task(with_keys(policy.origin, changes)), "channel": channel}, ())
         # A run's copy of a module has a name of its own, so code is compared by its fingerprints.
         return {
-            dotted(key): value.rpartition(".")[2] if key[-1] in ("_target_", "_object_") else value
+            ".".join(map(str, key)): value.rpartition(".")[2] if key[-1] in ("_target_", "_object_") else value
             for key, value in found.items()
             if key[-1] not in _INCIDENTAL and not (key[-1] in ("path", "listener_path") and policy.data_record)
         }

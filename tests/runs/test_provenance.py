@@ -171,7 +171,7 @@ def test_a_file_that_a_users_task_names_is_fingerprinted(command):
     Path("bonus.txt").write_text("7")
     code, _, err = command("eval run --trust-code")
     assert code == 1 and "bonus.txt has changed" in err
-    for consent in ("--accept-changes", "task.table=bonus.txt"):
+    for consent in ("--accept-changes", "task.table=bonus.txt", "task.table=unused.py"):
         assert json.loads(command(f"eval run {consent} --trust-code --json")[1])["return"] == 8
     assert command("resume run frames=64 --trust-code")[0] == 1
 
