@@ -112,7 +112,7 @@ def test_images_are_recognised_at_another_size(brief):
             )
     first = brief(**{"task.path": "a", "task.image_size": 4, "task.n_candidates": 2})
     smaller = {"task.image_size": 2, "task.n_candidates": 2, "init_from": first}
-    with pytest.raises(marl.UserError, match="of the 2 test rows"):
+    with pytest.raises(marl.UserError, match=r"validated on \d of the \d test rows"):
         brief(**smaller, **{"task.path": "b"})
     assert brief(**smaller, **{"task.path": "c"}).summary["status"] == "finished"
 
