@@ -16,10 +16,11 @@ from marl.config.choices import GROUPS, choice_for
 from marl.config.compose import compose, preset_for
 from marl.config.names import NAMES_A_CLASS, resolve_names
 from marl.config.policies import describe_start, policy_of, take_statistics, warm_start
+from marl.config.schedules import checked_schedules
 from marl.config.schema import RunConfig, Seed, build_section, describe_task, wrap_task
 from marl.config.targets import describe
 from marl.devices.choice import choose_device
-from marl.envs.game import Split
+from marl.envs.game import Game, Split
 from marl.envs.guard import GuardMode
 from marl.envs.tasks import open_env
 from marl.errors import UserError
@@ -168,7 +169,7 @@ def resume(run: Path, *, trust_code: bool = False, accept_changes: bool = False,
     Args:
         trust_code: as for `load`.
         accept_changes: go on although your source files, or files that the task names, have changed.
-        changes: `frames` (the new total), `device`, `progress`, or the `task` if the run cannot import it.
+        changes: `frames` (the new total), `device`, `compile`, `progress`, or the `task` if the run cannot import it.
     """
     if "task" in changes:
         changes["task"] = _task(changes["task"], {})
@@ -314,6 +315,10 @@ def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
     config = compose(choices, named)
     for key, value in (nodes | values).items():
         _put(config, key.split("."), str(value) if key == "device" and value is not None else value)
+    if isinstance(game := arguments.get("task"), Game):  # Its keys that were left alone follow their schedules.
+        for key in checked_schedules(config.get("schedules")):
+            if key.startswith("task.") and key not in arguments and key.removeprefix("task.") not in game._arguments[1]:
+                config["task"].pop(key.removeprefix("task."), None)
     return resolve_names(config, compose)
 
 

@@ -22,7 +22,11 @@ class IllegalAction(UserError):
     """An action outside its spec or mask reached an env."""
 
 
-class Miscompiled(UserError):
+class CannotCompile(UserError):
+    """A run with compile=true has a part that would have to run eagerly."""
+
+
+class Miscompiled(CannotCompile):
     """Compiled code that has been trained with does not give what eager code does."""
 
     def __init__(self, part: str, cause: str) -> None:

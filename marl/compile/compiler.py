@@ -17,7 +17,7 @@ from marl.compile.rehearsing import rehearsed
 from marl.compile.simplifying import simplified
 from marl.compile.tracing import Function, trace
 from marl.compile.verifying import ONE_CALL, Trial, undone, verify
-from marl.errors import Miscompiled, UserError, is_device_error
+from marl.errors import CannotCompile, Miscompiled, is_device_error
 from marl.kernels import fused
 from marl.notices import log
 from marl.randomness import global_seed
@@ -99,7 +99,9 @@ class Compiler:
     def give_up(self, name: str, cause: NotCompiled) -> None:
         """Run a part eagerly from now on, or stop if compiling is required."""
         if self.required:
-            raise UserError(f"The {name} cannot be compiled: {cause}. With compile=auto it runs eagerly.") from cause
+            raise CannotCompile(
+                f"The {name} cannot be compiled: {cause}. With compile=auto it runs eagerly."
+            ) from cause
         self.leave_eager(name, str(cause))
 
     def leave_eager(self, name: str, cause: str) -> None:

@@ -11,6 +11,7 @@ from marl.config.schema import bare_task
 from marl.config.targets import describe
 from marl.data.corpus import CPU, corpus_like, grid_preparation
 from marl.data.dataset import MAX_ROWS
+from marl.data.encoding import same_encoder
 from marl.data.meanings import AttributeGrid, Subset, digests
 from marl.data.preparation import Preparation
 from marl.data.records import has_preparation, same_data
@@ -87,7 +88,7 @@ def require_same_features(task: Task, lender: Lender, group: str) -> None:
     if not (theirs and isinstance(game, Signalling) and (ours := game.preparation())):
         return
     ours, theirs = ours.of(group), theirs.of(group)
-    if ours.revision != theirs.revision:
+    if not same_encoder(ours, theirs):
         raise UserError(
             f"The '{group}' of {lender['run']} was trained with another encoder, or another revision of it "
             f"({theirs.revision}, but {ours.revision} here). Give task.encoder a folder with that model."

@@ -48,7 +48,10 @@ class EvalConfig(Settings):
     episodes: Episodes = 1_000
     """In each validation, and in the final evaluation."""
     best: Annotated[str, Field(min_length=1)] | None = None
-    """What picks the best checkpoint, by its lowest with a minus in front. By default the learners' return."""
+    """What picks the best checkpoint, by its lowest with a minus in front. By default the learners' return, but
+    `last` if opponents both learn or agents are reset."""
+    allow_seen: bool | None = None
+    """Accept a partner or a start that was trained on this run's test rows, or may have been."""
 
 
 class CheckpointConfig(Settings):

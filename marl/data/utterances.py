@@ -17,7 +17,7 @@ MAX_BYTES = 200_000_000
 MEANING = "meaning."
 """The prefix of an attribute's column header, so that an attribute can also be called `message`."""
 BEFORE = ("split", "episode", "step", "speaker")
-AFTER = ("action", "speaker_action")
+AFTER = ("action", "speaker_action", "eos")
 _NO_ATTRIBUTES = {*BEFORE, *AFTER, "", "id", "index", "success", "reward", "return"}
 
 _MESSAGE = re.compile(r"messages?(?:_?(\d+))?")

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from marl.config.provenance import require_unchanged_files
 from marl.config.schema import build_section, wrap_task
 from marl.devices.choice import CPU
 from marl.envs.tasks import Task, open_env
@@ -24,6 +25,7 @@ __all__ = ["adapted", "in_a_line", "require_same_data", "trained_task"]
 
 def trained_task(policy: Policy, instead: Task | Mapping[str, Any] | None = None) -> Task:
     """What a loaded policy is to play: its run's task, that with the keys of a mapping changed, or another task."""
+    require_unchanged_files(getattr(policy, "task_files", {}), policy.origin["task"], instead)
     if not instead:
         task: Task = build_section(policy.origin, "task")
         require_same_data(task, policy.data_record)

@@ -10,8 +10,8 @@ from marl.config.policies import policy_of
 from marl.config.provenance import AsTrained, as_trained, rename_modules
 from marl.config.schema import Episodes, Seed, checked_for_play, config_for_play
 from marl.config.trust import names_of_outside_code, trusted_config
-from marl.devices.capacity import explaining_lack_of_memory
 from marl.data.records import same_data
+from marl.devices.capacity import explaining_lack_of_memory
 from marl.devices.choice import choose_device, made_current
 from marl.envs.tasks import Task, source_of
 from marl.errors import UserError, unknown

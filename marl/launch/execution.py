@@ -41,11 +41,12 @@ def kept_execution(config: RunConfig, device: torch.device, summary: Mapping[str
     chosen |= {key: value for key in ("compile", "precision") if (value := getattr(config, key)) != "auto"}
     if chosen["compile"] and (obstacle := _obstacle(device)):
         raise UserError(
-            f"This run began compiled, but {obstacle}. Resume it elsewhere, or set `compile: false` in its "
-            "config.yaml; it will then differ from an unbroken run by rounding."
+            f"This run began compiled, but {obstacle}. Resume it elsewhere, or with compile=false; "
+            "it will then differ from an unbroken run by rounding."
         )
     kernels = summary.get("kernels", False) and _kernels(device, chosen["precision"])
-    return Execution(**chosen, cuda_graphs=_cuda_graphs(config, device), kernels=kernels)
+    graphs = _cuda_graphs(config, device) and not summary.get("graphs_failed")
+    return Execution(**chosen, cuda_graphs=graphs, kernels=kernels and config.compile is not False)
 
 
 def choose_compile(config: RunConfig, device: torch.device) -> tuple[bool, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from marl.config.effects import require_whole_effect
 from marl.config.policies import borrow, describe_start
 from marl.config.provenance import changes_for_resuming, sources_of
 from marl.config.schema import RunConfig, describe_task
@@ -17,11 +18,12 @@ from marl.config.trust import trusted_config, vouch
 from marl.data.encoding import encoding_on
 from marl.devices.choice import device_for, require_gpu
 from marl.envs.tasks import source_of
-from marl.errors import UserError
+from marl.errors import Miscompiled, UserError
 from marl.launch import processes, sharing
 from marl.launch.execution import choose_execution, kept_execution
 from marl.launch.lifetime import open_trainer
 from marl.launch.run_training import run_training
+from marl.launch.stepping_down import stepping_down
 from marl.launch.unfinished import Unfinished, require_same_task, resume_command, stacks_to_resume
 from marl.nets.stacking import join_states
 from marl.notices import log
@@ -35,11 +37,12 @@ from marl.settings import checked
 from marl.specs.contract import Contract
 from marl.training.batch_checks import Diverged
 
-RESUME_KEYS = ("frames", "device", "progress", "task")
+RESUME_KEYS = ("frames", "device", "progress", "compile", "task")
 """What may be given again on resuming. `task` is for one that the config cannot import."""
 
 
 def start(config: RunConfig) -> list[Run]:
+    require_whole_effect(config)
     members = config.members()
     ranks = _ranks_for(len(members))
     chosen = Path(config.run_dir).expanduser() if config.run_dir else None
@@ -57,6 +60,7 @@ def start(config: RunConfig) -> list[Run]:
     together = not config.why_unstackable() or len(members) == 1
     stack = list(members.values())[: None if together else 1]
     execution, failures = ranks.share(choose_execution(config, device)), dict[Path, str]()
+    retries: list[Miscompiled] = []
     with open_trainer(stack, device, execution, ranks) as trainer:
         for line in describe_start(trainer.start):
             log(line)
@@ -74,9 +78,9 @@ def start(config: RunConfig) -> list[Run]:
             if any(name.startswith((IN_MEMORY, "__main__.")) for name in targets_in(stored)):
                 log("Note: this run uses code that cannot be imported, so `marl eval` and `resume` cannot find it.")
             if together:
-                with _surviving(folders, failures, alone=len(folders) == 1):
+                with _surviving(folders, failures, alone=len(folders) == 1), stepping_down(config, folders, retries):
                     run_training(trainer, Records(folders, trainer.contract), reason, root)
-    if failures or not together:
+    if failures or retries or not together:
         _go_on(root, folders, {}, failures)
     elif ranks.leads:
         wandb_sweep.report_objective(folders)
@@ -94,7 +98,7 @@ def resume(
     if others := [key for key in changes if key not in RESUME_KEYS]:
         raise UserError(
             f"{others[0]} cannot change on resuming, because the run would not be the one that its config "
-            "describes. Only frames, device and progress can."
+            "describes. Only frames, device, compile and progress can."
         )
     folders = [RunFolder(path) for path in only] or RunFolder.find(run)
     given = {"task": describe_task(changes["task"])} if "task" in changes else {}
@@ -118,14 +122,20 @@ def resume(
 def _go_on(root: Path, folders: Sequence[RunFolder], changes: Mapping[str, Any], failures: dict[Path, str]) -> None:
     """Trains every run to its end, but those that diverge."""
     ranks, known, apart = _ranks_for(len(folders)), None, dict[Path, RunConfig]()
-    while known != len(failures):
-        known, left = len(failures), [folder for folder in folders if folder.dir not in failures]
+    retries: list[Miscompiled] = []
+    while known != len(failures) + len(retries):
+        known, left = len(failures) + len(retries), [folder for folder in folders if folder.dir not in failures]
         with locks.writing([folder.dir for folder in left if ranks.leads]):
+            ranks.wait()  # Until the leader has written how the last try ended.
             stacks = stacks_to_resume(left, changes)
             apart = {run.folder.dir: run.config for own in stacks for run in own if run.config.why_unstackable()}
             for stack in stacks:
                 if len(apart) < 2 or stack[0].folder.dir not in apart:
-                    with _surviving([run.folder for run in stack], failures, alone=len(folders) == 1):
+                    theirs = [run.folder for run in stack]
+                    with (
+                        _surviving(theirs, failures, len(folders) == 1),
+                        stepping_down(stack[0].config, theirs, retries),
+                    ):
                         _resume_stack(stack, ranks, root)
     if len(apart) > 1:
         processes.train_apart(apart, lambda path: resume(path, changes, (), True, True), root)

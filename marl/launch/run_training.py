@@ -12,9 +12,11 @@ from marl import stopping
 from marl.config.provenance import require_unchanged_files
 from marl.data.cells import printable
 from marl.envs.adapters.workers import WorkerFailed
+from marl.errors import CannotCompile, UserError
 from marl.evaluation.conditions import in_a_line
 from marl.evaluation.examples import examples_of
 from marl.evaluation.trained import Scores, load_policy, play
+from marl.launch.stepping_down import note_failure
 from marl.launch.unfinished import resume_command
 from marl.notices import log
 from marl.runs.console import Progress, format_scores, format_seconds
@@ -37,9 +39,12 @@ def run_training(trainer: Trainer, records: Records, device_reason: str, root: P
                 records.flush()
             with contextlib.suppress(CannotWrite):
                 _record_ending(records, error)
+                note_failure(records.folders, trainer.execution, error)
             if isinstance(error, KeyboardInterrupt | CannotWrite | WorkerFailed):
                 command = resume_command(root, trainer.config, trainer.ranks.size)
                 log(f"Stopped. Go on from the last checkpoint with: {command}")
+            if isinstance(error, CannotCompile) and trainer.config.compile is True:
+                log(f"Stopped. Go on with: {resume_command(root, trainer.config, trainer.ranks.size)} compile=auto")
             raise
         finally:
             for logger, folder in zip(records.loggers, records.folders, strict=False):
@@ -76,8 +81,8 @@ def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
     total = -(-config.frames // trainer.rollout_frames) * trainer.rollout_frames
     with contextlib.closing(Progress(trainer.frames, total, config.progress)) as records.progress:
         trainer.run(records)
-    if not all(updater.optimiser.steps for updater in trainer.updaters):
-        log("Warning: no gradient step was taken. Raise frames, or lower algo.warmup_frames.")
+    if trainer.frames >= config.frames and not all(updater.optimiser.steps for updater in trainer.updaters):
+        raise UserError("No gradient step was taken, since the algorithm drew no minibatch. Resume with more frames.")
     for folder, best in zip(folders, records.best, strict=True):
         _finish(folder, trainer, best or {})
     if config.progress:

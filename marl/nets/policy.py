@@ -43,6 +43,8 @@ class Policy(TensorDictModule):
         statistics: those that the env's normalising transforms had in training.
         origin: the config of the run that the policy was loaded from.
         data_record: that run's record of its data.
+        lenders: the runs that it took weights from, at any depth, each with its task and data.
+        task_files: by path, the fingerprint that each file of that run's task must have.
         final_scores: the names of the scores of that run's final evaluation.
         eval_device: the kind of device that that run's final evaluation needed.
     """
@@ -72,6 +74,8 @@ class Policy(TensorDictModule):
         self.repeats, self.first_is_greedy = 1, False
         self.origin: Any = None
         self.data_record: Any = None
+        self.lenders: list[Any] = []
+        self.task_files: dict[str, str] = {}
         self.eval_device, self.final_scores = "cpu", list[str]()
         self.recurrent = recurrent
         self.stand_ins: dict[str, StandIns] = {}

@@ -16,6 +16,7 @@ from marl.runs.folder import CREATING, RunFolder, replacing
 
 LOCK = ".lock"
 _SPARE_FILES = 256
+_FIRST_FILES = ("config.yaml", "summary.json", "data.json", "source.json", "metrics.jsonl")
 _WAIT_S = 1
 """Seconds to wait for a lock, since the env workers of a killed run hold it for a moment longer."""
 
@@ -64,8 +65,25 @@ def creating(
 
 
 def require_unused(root: Path) -> None:
+    if names := _failed_at_once(root):
+        with writing([root]), replacing(root / CREATING) as file:
+            file.write(json.dumps(names).encode())
     discard_half_made(root)
     _require_empty(root)
+
+
+def _failed_at_once(root: Path) -> list[str]:
+    """Return the runs below `root` if it holds nothing but runs that failed before their first row of metrics."""
+    if not (root / "summary.json").is_file() and not any(root.glob("seed_*/summary.json")):
+        return []
+    runs = [RunFolder(path.parent) for path in (*root.glob("summary.json"), *root.glob("seed_*/summary.json"))]
+    made = {root / LOCK, *(run.dir / name for run in runs for name in (*_FIRST_FILES, LOCK, "checkpoints/borrowed.pt"))}
+    files = (path for path in root.rglob("*") if path.is_file() and "source" not in path.relative_to(root).parts[:2])
+    if all(path in made for path in files) and all(
+        run.summary["status"] == "failed" and not run.metrics for run in runs
+    ):
+        return [str(run.dir.relative_to(root)) for run in runs]
+    return []
 
 
 def discard_half_made(root: Path) -> None:
@@ -77,9 +95,7 @@ def discard_half_made(root: Path) -> None:
             return
         listed = {root / name for name in json.loads((root / CREATING).read_bytes())}
         for folder in sorted(listed & {root, *root.rglob("*/")}):
-            names = ["config.yaml", "summary.json", "data.json", "source.json", "metrics.jsonl"] + [LOCK] * (
-                folder != root
-            )
+            names = [*_FIRST_FILES] if folder == root else [*_FIRST_FILES, LOCK]
             for name in (*names, *(f".{name}.tmp" for name in names)):
                 (folder / name).unlink(missing_ok=True)
             shutil.rmtree(folder / "source", ignore_errors=True)

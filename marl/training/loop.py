@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from marl import stopping
 from marl.config.execution import Execution
 from marl.config.live_keys import LiveKeys
-from marl.config.policies import policy_of, warm_start
+from marl.config.policies import policy_of, take_statistics, warm_start
 from marl.config.schema import RunConfig
 from marl.envs.adapters.workers import WorkerFailed
 from marl.envs.tasks import Task, open_env, source_of
@@ -93,6 +93,7 @@ class Trainer:
             self.live = LiveKeys(members, [key for callback in callbacks for key in callback.keys], device)
             task, total = self.live.task(), len(rng) * num_envs
             self.env = opener(task, total) if opener else open_env(task, total, device, "train", config.guard)
+            take_statistics(config, self.env)
             self.env.contract = config.contract_for(self.env.contract)
             self.policy = policy_of(members, rng.fork("policy"), self.env.contract)
             self.start = warm_start(members, self.policy)

@@ -8,6 +8,7 @@ import marl
 from marl.compile.errors import NotCompiled
 from marl.compile.tracing import trace
 from marl.compile.verifying import Trial, verify
+from tests.compile.cases import Branching
 from tests.support.shortcuts import assert_identical_runs
 
 CPU = torch.device("cpu")
@@ -198,6 +199,14 @@ def test_under_compile_true_such_a_run_stops_and_the_advice_works(plant, cli):
     assert "marl resume run compile=auto" in error
     assert cli("resume run compile=auto")[0] == cli(f"train {keys} compile=false run_dir=eager")[0] == 0
     assert_identical_runs(marl.Run("run"), marl.Run("eager"))
+
+
+def test_a_command_whose_compiling_failed_can_be_repeated_as_advised(brief, interpreted):
+    with pytest.raises(marl.UserError, match="With compile=auto it runs eagerly"):
+        brief(Branching(max_steps=2), "reinforce", compile=True, run_dir="run")
+    assert brief(Branching(max_steps=2), "reinforce", run_dir="run").summary["status"] == "finished"
+    with pytest.raises(marl.UserError, match="never overwrites"):
+        brief(Branching(max_steps=2), "reinforce", run_dir="run")
 
 
 class OutOfRange(Coins):

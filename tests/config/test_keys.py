@@ -53,6 +53,7 @@ WRONG = {
 }
 LEGAL = {
     "compile": {"true"},
+    "eval.allow_seen": {"true"},
     "logger.entity": {"text"},
     "logger.project": {"text"},
     "run_dir": {"text", "negative", "huge"},
