@@ -52,6 +52,10 @@ class Random:
         """The stream with this name. Forking does not advance the parent."""
         return Random(self.keys, *labels)
 
+    def skipping(self, draws: Tensor) -> "Random":
+        """This stream from its start, but without its first `draws` numbers."""
+        return Random(splitmix.skip(self.keys, draws))
+
     def split(self, n: int) -> "Random":
         """`n` streams for each row, row by row."""
         return Random(self.fork("split").bits(n).flatten())

@@ -12,7 +12,6 @@ from torch.cuda.jiterator import _create_jit_fn
 
 # The constants as signed 64-bit integers. Products wrap around.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
-_OVER_GAMMA = pow(_GAMMA, -1, 2**64) - 2**64
 _MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
 _MIX_2 = 0x94D049BB133111EB - 2**64
 
@@ -38,13 +37,17 @@ def draw(keys: Tensor, counter: Tensor) -> Tensor:
     return _draw(keys, counter) if keys.device.type in _PLAIN else torch.ops.marl.draw(keys, counter)
 
 
+def skip(keys: Tensor, draws: Tensor) -> Tensor:
+    """The keys of streams that begin so many places further on."""
+    return keys + draws * _GAMMA
+
+
 def _fork(keys: Tensor, label: Tensor | int) -> Tensor:
     return _mix(keys * _GAMMA + label)
 
 
 def _draw(keys: Tensor, counter: Tensor) -> Tensor:
-    # This is key + counter * GAMMA. Inductor would work that product out itself, and without wrapping it.
-    return _mix((keys * _OVER_GAMMA + counter) * _GAMMA)
+    return _mix(skip(keys, counter))
 
 
 def _mix(z: Tensor) -> Tensor:

@@ -39,6 +39,16 @@ class Stopwatch:
             ((end, within),) = ends
             self.seconds[first] += _between(start, end) - within
 
+    @contextlib.contextmanager
+    def shared(self, first: str, second: str, share: float) -> Iterator[None]:
+        """Time two parts as one, and give this share of it to the first."""
+        before = self.seconds[second]
+        with self(second):
+            yield
+        moved = share * (self.seconds[second] - before)
+        self.seconds[first] += moved
+        self.seconds[second] -= moved
+
     def _now(self) -> Any:
         if self.device.type == "cuda":
             return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))

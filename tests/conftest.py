@@ -24,6 +24,7 @@ from marl.cli import main
 from marl.config.compose import compose
 from marl.config.targets import add_import_path
 from tests.support import tiny_models
+from tests.support.programs import Interpreted
 
 OFF_POLICY = ("maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix")
 _COMPOSED = {}
@@ -142,4 +143,6 @@ def cli(capsys):
 def interpreted(monkeypatch):
     """Compiled runs trace as ever, but replay their graphs in Python: what is left out takes seconds of C++."""
     monkeypatch.setattr("marl.launch.execution.missing_compiler", lambda: None)
-    monkeypatch.setattr("marl.compile.compiler.build", lambda traced, *_: traced)
+    monkeypatch.setattr(
+        "marl.compile.compiler.Compiler.program", lambda _, traced, *__, counted: Interpreted(traced, counted)
+    )

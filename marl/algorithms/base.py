@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -20,9 +20,6 @@ from marl.renamed import keep_old_names
 from marl.settings import BadSetting, Count, Fraction, Positive, Settings, Steps
 from marl.specs.contract import Contract
 from marl.specs.spaces import dotted
-
-if TYPE_CHECKING:
-    from marl.compile.compiler import Compiler
 
 
 class Algorithm(Settings):
@@ -160,6 +157,10 @@ class Learner:
     keeps_next = False
     """Whether minibatches must hold `next`, for auxiliary losses."""
 
+    draws_at_once = False
+    """Whether `minibatches` can be compiled, and run to its end before the first gradient step. It must then change
+    tensors only in place. A subclass that writes its own `minibatches` has to say so anew."""
+
     normalises_first = False
     """Whether a new batch counts into the statistics of `model.normalise` before its gradient steps, or after them."""
     unsaved: ClassVar[tuple[str, ...]] = ("algo", "policy", "contract", "networks", "_memories")
@@ -167,6 +168,10 @@ class Learner:
 
     trains_quantisers = False
     """Whether it can train a speaker that never samples, such as `model.speaker=vq`."""
+
+    def __init_subclass__(cls) -> None:
+        if "minibatches" in vars(cls) and "draws_at_once" not in vars(cls):
+            cls.draws_at_once = False
 
     def __init__(
         self,
@@ -206,8 +211,19 @@ class Learner:
     def check(self, batch: TensorDict) -> None:
         """Refuse a batch that cannot be learned from. Unlike `minibatches` and the loss, this may read values."""
 
-    def compile(self, compiler: "Compiler") -> None:
-        """A chance to compile costly parts of `minibatches`. The loop compiles the loss and `after_step`."""
+    def allocate(self, batch: TensorDict, rng: Random) -> None:
+        """Make the tensors that `minibatches` writes into, before it is compiled. No other is changed."""
+        from marl.compile.journal import Journal
+
+        known = set(self._memories)
+        with Journal():
+            list(self.minibatches(batch, rng))
+        for name in self._memories.keys() - known:
+            self._memories[name].zero_()
+
+    def prepared(self) -> dict[str, Tensor]:
+        """What `minibatches` works out anew for each batch and keeps, by name, to check its compiled form by."""
+        return {}
 
     def before_collecting(self, frames: int) -> None:
         """Called with the frames so far, for schedules."""
@@ -216,9 +232,13 @@ class Learner:
     def after_step(self) -> None:
         """Called after each gradient step."""
 
-    def update_normaliser(self, batch: TensorDict) -> None:
+    @property
+    def normalises(self) -> bool:
+        return bool(self.policy.model.normalise or any(actor.model.normalise for actor in self.policy.actors))
+
+    def update_normaliser(self, batch: TensorDictBase) -> None:
         """Update the statistics that observations are normalised with."""
-        if self.policy.model.normalise or any(actor.model.normalise for actor in self.policy.actors):
+        if self.normalises:
             actors = (module for module in self.networks.modules() if isinstance(module, BaseActor))  # Targets too.
             frozen = {module for actor in actors if actor.frozen for module in actor.modules()}
             for module in self.networks.modules():
@@ -231,7 +251,10 @@ class Learner:
         for encoder in encoders:
             if encoder.state_size:
                 name = ".".join(encoder.memory_key)
-                self._memories[name] = encoder.remember(batch, self._memories.get(name))
+                self._keep_memory(name, encoder.remember(batch, self._memories.get(name)))
+
+    def _keep_memory(self, name: str, memory: Tensor) -> None:
+        self._memories[name] = self._memories[name].copy_(memory) if name in self._memories else memory.clone()
 
     def sequences(self, batch: TensorDictBase) -> TensorDictBase:
         """The batch cut into the pieces that minibatches are made of: `[stack, sequence, time]`."""
@@ -245,7 +268,9 @@ class Learner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.networks.load_state_dict(state["networks"])
         device = next(self.networks.parameters()).device
-        self._memories = {name: memory.to(device) for name, memory in state["memories"].items()}
+        self._memories = {name: x for name, x in self._memories.items() if name in state["memories"]}
+        for name, memory in state["memories"].items():
+            self._keep_memory(name, memory.to(device))
 
 
 def _sequence_length(algo: Algorithm, policy: Policy, recurrent: bool) -> int:

@@ -58,6 +58,7 @@ class DIAL(Algorithm):
 
 class DIALLearner(Learner):
     algo: DIAL
+    draws_at_once = True
 
     def check(self, batch: TensorDict) -> None:
         require_team_rewards(self.algo, self.contract, batch)

@@ -92,7 +92,7 @@ def _plays_no_part(policy: Policy) -> bool:
 class GumbelLearner(Learner):
     algo: Gumbel
     loss: "GumbelLoss"
-    trains_quantisers = True
+    trains_quantisers = draws_at_once = True
 
     def before_collecting(self, frames: int) -> None:
         self.loss.temperature.fill_(self.algo.temperature_at(frames))

@@ -8,7 +8,7 @@ unlike groups and unshared rewards; the value loss is a plain squared error.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -27,9 +27,6 @@ from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.renamed import keep_old_names
 from marl.settings import Fraction, Steps
-
-if TYPE_CHECKING:
-    from marl.compile.compiler import BatchFunction, Compiler
 
 
 class MAPPO(PolicyGradient):
@@ -119,6 +116,7 @@ def _variance(x: Tensor) -> Tensor:
 class PPOLearner(Learner):
     algo: MAPPO
     unsaved = (*Learner.unsaved, "_pool")
+    draws_at_once = True
 
     def __init__(self, algo: MAPPO, rng: Random, policy: Policy, num_envs: int) -> None:
         self.critic = make_critic(algo.critic, rng.fork("critic"), policy, with_actions=False)
@@ -126,7 +124,6 @@ class PPOLearner(Learner):
         loss = PPOLoss(policy, self.critic, algo)
         super().__init__(algo, policy, loss, {"critic": self.critic, "returns": self.returns})
         self._pool: TensorDictBase | None = None
-        self._compiled_estimates: BatchFunction | None = None
         if algo.minibatches > (count := num_envs * algo.steps // self.sequence_length // self.contract.block):
             pieces = "sequences" if self.contract.block == 1 else "blocks of envs that share their candidates, each"
             raise UserError(
@@ -134,19 +131,24 @@ class PPOLearner(Learner):
                 f"{self.sequence_length} steps. Lower it, or raise num_envs."
             )
 
-    def compile(self, compiler: "Compiler") -> None:
-        self._compiled_estimates = compiler.on_batches("critic", self._estimates)
-
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         sequences = self.prepare(batch)
-        # Always the same tensors, which compiled code reads in place.
-        self._pool = sequences.contiguous() if self._pool is None else self._pool.update_(sequences)
+        # Always the same tensors, which compiled code reads in place. Most are those of the rollout itself.
+        pool = self._pool = sequences.contiguous() if self._pool is None else self._pool
+        for key, x in sequences.items(True, True):
+            if (kept := pool.get(key)).data_ptr() != x.data_ptr():
+                kept.copy_(x)
         block = self.contract.block
         for order in rng.bits(self.algo.epochs, sequences.shape[1] // block).argsort(-1).unbind(1):
             for index in order.tensor_split(self.algo.minibatches, 1):
                 if block > 1:
                     index = (index.unsqueeze(-1) * block + torch.arange(block, device=index.device)).flatten(1)
                 yield TensorDict({"index": index}, index.shape)
+
+    def prepared(self) -> dict[str, Tensor]:
+        return (
+            {f"the {key}": self._pool[key] for key in ("advantage", "value_target")} if self._pool is not None else {}
+        )
 
     def prepare(self, batch: TensorDict) -> TensorDictBase:
         return self.sequences(self.with_targets(batch))
@@ -159,7 +161,7 @@ class PPOLearner(Learner):
         """What the loss needs. GAE runs through every step, so an agent is credited for rewards after its turn."""
         batch = batch.copy()
         self.remember(batch, self.critic.encoders)
-        estimates = dict((self._compiled_estimates or self._estimates)(batch))
+        estimates = self._estimates(batch)
         target = estimates["value_target"]
         if self.algo.normalise_values:
             self.returns.update(target)

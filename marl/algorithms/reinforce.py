@@ -86,6 +86,10 @@ class ReinforceLearner(Learner):
         self._earlier: TensorDictBase | None = None
         self._steps_wait = False
 
+    @property
+    def draws_at_once(self) -> bool:  # type: ignore[override]
+        return self.contract.one_round
+
     def check(self, batch: TensorDict) -> None:
         if not batch["next", "done"].any():
             raise UserError(

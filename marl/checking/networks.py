@@ -46,7 +46,7 @@ def _compiles(part: Stacked, rng: Random) -> str | None:
     from marl.compile.tracing import trace
 
     try:
-        trace(lambda: [x for x in tree_leaves(part.probe()) if x is not None], [], rng.device, fused=False)
+        trace(lambda: [x for x in tree_leaves(part.probe()) if x is not None], [], rng.device)
     except NotCompiled as cause:
         return f"It trains, but eagerly, which is slower: {cause}."
     return None

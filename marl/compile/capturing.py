@@ -53,7 +53,9 @@ class Graph:
 
     def __init__(self, record: Recorder, function: Function, inputs: Sequence[Tensor], used: Collection[int]) -> None:
         self._function, self._used = function, used
-        self._inputs = [x.clone() if i in used else x for i, x in enumerate(inputs)]
+        self._inputs = [
+            x.clone(memory_format=torch.contiguous_format) if i in used else x for i, x in enumerate(inputs)
+        ]
         self._replay, self._results = record(self._call)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:

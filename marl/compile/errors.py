@@ -10,6 +10,7 @@ import torchrl
 _MARL = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(traceback.__file__).parent
 _NEVER_AT_FAULT = [_MARL / "compile", *(Path(str(library.__file__)).parent for library in (torch, tensordict, torchrl))]
+ON_THE_HOST = "it uses a tensor on the CPU. Make that on the run's device; in a game, in `prepare`"
 
 
 class NotCompiled(Exception):

@@ -2,47 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from marl.compile.aliases import returns_alias, written_arguments
 from marl.compile.errors import NotCompiled
+from marl.compile.journal import Journal
 from marl.compile.python_values import PythonValues
 from marl.compile.tracing import Function
 from marl.compile.verifying import Trial, outside
 from marl.randomness import global_seed, python_generators
-
-
-class Journal(TorchDispatchMode):
-    """Undoes, at the end of its block, all changes in place to tensors from before the block.
-
-    Attributes:
-        written: by the id of each storage that was changed, a tensor in it and a copy of the storage as it was.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.written: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}
-        self._created: set[int] = set()
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in written_arguments(operation, args, kwargs or {}):
-            if (key := x.untyped_storage()._cdata) not in self._created and key not in self.written:
-                self.written[key] = x, x.untyped_storage().clone()
-        result = operation(*args, **kwargs or {})
-        if not returns_alias(operation) or operation is torch.ops.aten.lift_fresh.default:
-            results = [result] if isinstance(result, Tensor) else tree_leaves(result)
-            self._created.update(x.untyped_storage()._cdata for x in results if isinstance(x, Tensor))
-        return result
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        for x, before in self.written.values():
-            x.untyped_storage().copy_(before)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_SUMS = {"sum", "mean", "cumsum", "mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution", "addcmul", "lerp"}
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_SUMS = _PRODUCTS | {"sum", "mean", "cumsum", "mv", "dot", "convolution", "addcmul", "lerp"}
 _SUMS |= {"index_add", "scatter_add", "embedding_dense_backward"}
 """Their error is in proportion to the sum of their terms' sizes, however small the result."""
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "silu", "softplus", "pow", "rsqrt", "_softmax"}
@@ -19,7 +20,8 @@ _FUNCTIONS |= {"linalg_vector_norm", "tanh_backward", "sigmoid_backward"}
 """Their error is in proportion to the result."""
 _CENTRED = {"_log_softmax", "native_layer_norm"}
 """They subtract numbers of about 1."""
-_CENTRED_GRADIENTS = {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"}
+_CANCELLING = {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"}
+_CANCELLING |= {"var_mean", "var", "std"}
 """They subtract numbers of about the size of their first argument."""
 
 
@@ -28,28 +30,35 @@ class OtherRounding(TorchDispatchMode):
 
     Args:
         size: the largest error, in units of the last place.
+        tf32: whether the factors of matrix products have only TF32's 10 bits.
     """
 
-    def __init__(self, seed: int, size: float) -> None:
+    def __init__(self, seed: int, size: float, tf32: bool = False) -> None:
         super().__init__()
-        self._generator, self._size = torch.Generator().manual_seed(seed), size
+        self._generator, self._size, self._tf32 = torch.Generator().manual_seed(seed), size, tf32
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation._schema.name.removeprefix("aten::").removesuffix("_"), kwargs or {}
         reals = [x for x in tree_leaves(args) if isinstance(x, Tensor) and x.is_floating_point() and x.numel()]
         scale: Tensor | float | None = None
+        if self._tf32 and name in _PRODUCTS:
+            # Triton cuts the bits off, so part of the error is common to all.
+            errors = ((self._noise(x) + self._noise(x.new_empty(()))) * self._size * 2**-10 for x in args[-2:])
+            args = *args[:-2], *(x + x * error.to(x.dtype) for x, error in zip(args[-2:], errors, strict=True))
         if name in _SUMS and reals and "out" not in kwargs and not all(x.equal(x.round()) for x in reals):
             scale = operation(*tree_map_only(Tensor, lambda x: x.abs() if x.is_floating_point() else x, args), **kwargs)
-        elif reals and name in _FUNCTIONS | _CENTRED | _CENTRED_GRADIENTS:
-            scale = reals[0].abs().mean() if name in _CENTRED_GRADIENTS else float(name in _CENTRED)
+        elif reals and name in _FUNCTIONS | _CENTRED | _CANCELLING:
+            scale = reals[0].abs().mean() if name in _CANCELLING else float(name in _CENTRED)
         result = operation(*args, **kwargs)
         if scale is None:
             return result
         for x in tree_leaves(result):
             if isinstance(x, Tensor) and x.is_floating_point():
-                noise = torch.rand(x.shape, generator=self._generator, device="cpu").to(x.device) * 2 - 1
                 # Products in fewer bits add in fp32, and round once.
                 error = (x.abs() + scale) * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * self._size
                 error = error + x.abs() * torch.finfo(x.dtype).eps * (x.itemsize < 4)
-                x.add_((noise * error).nan_to_num(0, 0, 0).to(x.dtype))
+                x.add_((self._noise(x) * error).nan_to_num(0, 0, 0).to(x.dtype))
         return result
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.device) * 2 - 1

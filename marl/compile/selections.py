@@ -17,8 +17,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from marl.compile.errors import NotCompiled, place_of
 
-SAME_MASK = "same mask at "
-"""Begins the message of an assertion that two masks are equal, which `tracing.py` proves and removes."""
+# It marks the claim that two masks are equal, which `tracing.py` has to prove.
+_library = torch.library.Library("marl", "FRAGMENT")
+_library.define("same_mask(Tensor one, Tensor other, str otherwise) -> ()")
+_library.impl("same_mask", lambda *_: None, "CompositeExplicitAutograd")
+
 _CASTS = ("to", "float", "double", "long", "int", "bool", "clone", "detach", "zeros_like", "ones_like", "full_like")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _DIVISIONS = ("floordiv", "mod", "floor_divide", "remainder", "fmod")
@@ -81,7 +84,7 @@ class Selection:
             if x.dim != self.dim or x.mask.shape != self.mask.shape:
                 raise needs_fixed_shape()
             if x.mask is not self.mask:
-                torch._assert_async((x.mask == self.mask).all(), SAME_MASK + str(needs_fixed_shape()))
+                torch.ops.marl.same_mask(x.mask, self.mask, str(needs_fixed_shape()))
             return x.rows
         if isinstance(x, Tensor) and x.ndim >= -self.dim and x.shape[self.dim] != 1:
             raise needs_fixed_shape()

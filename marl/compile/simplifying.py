@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from marl.compile.aliases import first_equals, is_pure, overwritten
-from marl.compile.errors import NotCompiled
+from marl.compile.errors import ON_THE_HOST, NotCompiled
 from marl.compile.tracing import Trace, has_effect, holds_literal
 
 aten = torch.ops.aten
@@ -17,31 +17,24 @@ _READ_ON_THE_HOST = {aten.masked_fill, aten.masked_fill_, aten.index_fill, aten.
 """Operations that read their value on the host, so it had better be there."""
 
 
-def simplified(traced: Trace, fused: bool) -> Trace:
-    """Fold constants and, unless `fused`, eliminate common subexpressions.
-
-    If `fused`, only constants on the CPU are folded, because Inductor computes the others inside its kernels.
-    """
-    graph = copy.deepcopy(traced.graph.graph)
+def simplified(traced: Trace) -> Trace:
+    """Fold constants and eliminate common subexpressions."""
+    graph = copy.deepcopy(traced.graph)
     captured = dict(zip(graph.nodes, traced.captured, strict=False))
     written = overwritten(graph)
     known = {node: x for node, x in captured.items() if holds_literal(node)}
     for node in graph.nodes:
-        wanted = node.meta["on_host"] or not fused
-        if wanted and is_pure(node) and node not in written and all(x in known for x in node.all_input_nodes):
+        if is_pure(node) and node not in written and all(x in known for x in node.all_input_nodes):
             operation: Callable[..., Any] = node.target
             known[node] = operation(*fx.map_arg(node.args, known.get), **fx.map_arg(node.kwargs, known.get))
-    on_host = [node for node in graph.nodes if node.meta["on_host"] and node not in known]
-    if on_host or any(x.device.type != traced.device.type for node, x in captured.items() if node not in known):
-        raise NotCompiled("it uses a tensor on the CPU. Make that on the run's device; in a game, in `prepare`")
-    if not fused:
-        _merge_repeats(graph, written, traced.captured)
+    if any(node.meta.get("on_host") for node in graph.nodes if node not in known):
+        raise NotCompiled(ON_THE_HOST)
+    _merge_repeats(graph, written, traced.captured)
     captured |= _as_arguments(graph, known, traced.device)
-    graph.eliminate_dead_code(
-        is_impure_node=lambda node: node.op == "placeholder" if node in known else has_effect(node)
-    )
-    nodes = graph.find_nodes(op="placeholder")
-    return Trace(fx.GraphModule(torch.nn.Module(), graph), [captured[x] for x in nodes if x in captured], traced.device)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and (node in known or not has_effect(node)):
+            graph.erase_node(node)
+    return Trace(graph, [captured[x] for x in graph.find_nodes(op="placeholder") if x in captured], traced.device)
 
 
 def _as_arguments(graph: fx.Graph, known: dict[fx.Node, Tensor], device: torch.device) -> dict[fx.Node, Tensor]:

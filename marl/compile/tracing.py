@@ -1,30 +1,26 @@
-"""Trace a Python function into one graph of tensor operations, including the backward pass and in-place updates.
-
-Dynamo would split a gradient step into a forward graph, a backward graph and Python around them, and would
-trace TensorDict's and TorchRL's own code again in every process. `make_fx` sees only the tensor operations.
-It runs on fake tensors, so nothing is computed or changed, and reading a tensor's value in Python is an error
-instead of a graph break.
-"""
+"""Trace a Python function into one graph of tensor operations, including the backward pass and in-place updates."""
 
 import contextlib
-import logging
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tag, Tensor, fx
-from torch._subclasses.fake_tensor import should_allow_numbers_as_tensors
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from marl.compile.aliases import first_equals, overwritten, targets
+from marl.compile.decompositions import decompositions_for, one_hot
 from marl.compile.errors import NotCompiled, lines_outside_marl, place_of
-from marl.compile.rewrites import one_hot, rewrites_for
-from marl.compile.selections import SAME_MASK, MaskedIndexing, needs_fixed_shape
+from marl.compile.journal import Journal
+from marl.compile.layers import FusedLayers
+from marl.compile.recording import HostReads, Recording
+from marl.compile.selections import MaskedIndexing, needs_fixed_shape
+from marl.compile.target import Target
+from marl.errors import is_device_error
+from marl.randomness import torch_draws_undone
 
 aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
@@ -44,78 +40,82 @@ class Trace:
             changes to them, but not their replacement by another tensor.
     """
 
-    graph: fx.GraphModule
+    graph: fx.Graph
     captured: list[Tensor]
     device: torch.device
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Run the graph in torch's own operations."""
         with torch.no_grad():
-            return self.graph(*self.captured, *inputs)
+            return self._module(*self.captured, *inputs)
 
     def changed(self) -> list[Tensor]:
         """Return the tensors in `captured` that the graph modifies in place."""
-        written = overwritten(self.graph.graph)
-        return [x for x, node in zip(self.captured, self.graph.graph.nodes, strict=False) if node in written]
+        return [x for x, node in zip(self.captured, self.graph.nodes, strict=False) if node in self._written]
 
     def changed_inputs(self) -> list[int]:
         """Return the indices of the function's own arguments that the graph modifies in place."""
-        written = overwritten(self.graph.graph)
-        return [i for i, node in enumerate(self._inputs()) if node in written]
+        return [i for i, node in enumerate(self._inputs()) if node in self._written]
 
     def used_inputs(self) -> list[int]:
         """Return the indices of the function's own arguments that the graph reads."""
         return [i for i, node in enumerate(self._inputs()) if node.users]
 
     def _inputs(self) -> list[fx.Node]:
-        return list(self.graph.graph.find_nodes(op="placeholder")[len(self.captured) :])
+        return list(self.graph.find_nodes(op="placeholder")[len(self.captured) :])
+
+    @functools.cached_property
+    def _written(self) -> set[fx.Node]:
+        return overwritten(self.graph)
+
+    @functools.cached_property
+    def _module(self) -> fx.GraphModule:
+        return fx.GraphModule(torch.nn.Module(), self.graph)
 
 
-def trace(function: Function, inputs: Sequence[Tensor], device: torch.device, fused: bool = True) -> Trace:
-    """Trace `function` on fake tensors. If `fused`, rewrite some operations into forms that suit the compiler."""
+def trace(function: Function, inputs: Sequence[Tensor], device: torch.device, target: Target | None = None) -> Trace:
+    """Run `function` once, record what it does, and undo that. With a `target`, use the forms that suit it."""
+    distinct = [x.detach() for x in inputs]  # One tensor that is given twice would become one input.
+    recording, masks = Recording(distinct, device, decompositions_for(target)), MaskedIndexing()
+    layers = FusedLayers(target) if target else contextlib.nullcontext()
 
-    masks = MaskedIndexing()
-
-    def _traced_call(tensors: list[Tensor]) -> list[Tensor]:  # `place_of` looks below this name.
-        with _NoValues(), _CheckedOneHot(), masks:
-            results = list(function(*tensors))
+    def _traced_call() -> fx.Graph:  # `place_of` looks below this name.
+        with Journal(), recording, HostReads(recording.is_constant), _CheckedOneHot(), layers, masks:
+            results = list(function(*distinct))
         if not all(isinstance(x, Tensor) for x in results):
             raise TypeError("Its results must be tensors.")
-        return results
+        return recording.finish(results)
 
-    distinct = [x.detach() for x in inputs]  # One tensor that is given twice would become one input.
-    tracer = make_fx(_traced_call, rewrites_for(device, fused), tracing_mode="fake", _allow_non_fake_inputs=True)
     try:
-        with _set_up_for_tracing():
-            module = tracer(distinct)
+        # Or autograd would follow an update of a view by its raw strides.
+        with _without_fused_rnns(), torch.autograd._force_original_view_tracking(True), torch_draws_undone(device):
+            graph = _traced_call()
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         if masks.latest and not lines_outside_marl(frames):  # The selection was returned to marl's code.
             raise needs_fixed_shape(masks.latest) from error
-        if isinstance(error, NotCompiled):
+        if isinstance(error, NotCompiled) or is_device_error(error):
             raise
-        if any(word in repr(error) for word in ("numpy", "DataDependent", "data-dependent", "data pointer")):
-            raise _needs_a_value(frames) from error
         cause = str(error).partition("\n")[0][:200]
-        raise NotCompiled(f"torch cannot trace it ({place_of(frames)}): {cause}") from error
-    graph = module.graph
-    graph.set_codegen(fx.graph.CodeGen())
-    captured = _lift_attributes(module)
-    _prove_masks_equal(graph, captured)
-    graph.eliminate_dead_code(is_impure_node=has_effect)
-    for node in graph.nodes:
-        # Not as `val`: Inductor would use those fake tensors as example inputs, but only some inputs have one.
-        values = [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
-        node.meta = {"on_host": any(x.device.type != device.type for x in values), "example": node.meta.get("val")}
-    return Trace(fx.GraphModule(torch.nn.Module(), graph), captured, device)
+        raise NotCompiled(f"it cannot be traced ({place_of(frames)}): {cause}") from error
+    _prove_masks_equal(graph, recording.captured)
+    remove_dead_code(graph)
+    return Trace(graph, recording.captured, device)
+
+
+def remove_dead_code(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not has_effect(node):
+            graph.erase_node(node)
 
 
 def has_effect(node: fx.Node) -> bool:
     """Whether a node must run even if nothing uses its result. That includes raising an error."""
-    operation, example = getattr(node.target, "overloadpacket", None), node.meta.get("val", node.meta.get("example"))
-    divides_integers = operation in _DIVIDING and not example.is_floating_point() and isinstance(node.args[1], fx.Node)  # type: ignore[union-attr]
-    may_raise = operation in _INDEXING or operation is aten._assert_async or divides_integers
-    return node.is_impure() or bool(targets(node)) or may_raise
+    operation = getattr(node.target, "overloadpacket", None)
+    if operation in _DIVIDING:
+        return not node.meta["example"].is_floating_point() and isinstance(node.args[1], fx.Node)
+    draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return operation in _INDEXING or operation is aten._assert_async or draws or bool(targets(node))
 
 
 def holds_literal(node: fx.Node) -> bool:
@@ -124,70 +124,28 @@ def holds_literal(node: fx.Node) -> bool:
 
 
 @contextlib.contextmanager
-def _set_up_for_tracing() -> Iterator[None]:
-    # oneDNN's recurrent layers pass a workspace to their backward pass, whose size a fake tensor does not know.
+def _without_fused_rnns() -> Iterator[None]:
+    """Those of oneDNN pass a workspace to their backward pass, whose size is not the same from call to call."""
     onednn: Any = torch.backends.mkldnn
-    logger = logging.getLogger("torch._subclasses.fake_tensor")  # It prints each error, and then raises it.
-    before, (onednn.enabled, logger.disabled) = (onednn.enabled, logger.disabled), (False, True)
+    before, onednn.enabled = onednn.enabled, False
     try:
         yield
     finally:
-        onednn.enabled, logger.disabled = before
-
-
-class _NoValues(TorchDispatchMode):
-    """Keeps tracing from reading or computing the values of tensors."""
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Fake mode really executes arithmetic whose operands are all real, even `count += 1`. Their aliases are fake.
-        if should_allow_numbers_as_tensors(operation):
-            args = [aten.alias(x) if type(x) in (Tensor, torch.nn.Parameter) else x for x in args]
-        result = operation(*args, **kwargs or {})
-        if Tag.data_dependent_output in operation.tags and not isinstance(result, bool | int | float):
-            raise _needs_a_value(traceback.extract_stack())
-        sizes = (n for x in tree_leaves(result) for n in x.shape) if Tag.dynamic_output_shape in operation.tags else ()
-        if any(isinstance(n, torch.SymInt) for n in sizes):
-            raise needs_fixed_shape()
-        return result
+        onednn.enabled = before
 
 
 class _CheckedOneHot(TorchFunctionMode):
-    """On a fake tensor torch's `one_hot` checks no range, and on a real one it reads the values."""
+    """Torch's `one_hot` either checks no range, or reads the values on the host."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (one_hot if function is torch.nn.functional.one_hot else function)(*args, **kwargs or {})
 
 
-def _needs_a_value(frames: traceback.StackSummary) -> NotCompiled:
-    return NotCompiled(
-        f"it needs a tensor's value on the host ({place_of(frames)}). Use torch.where in place of `if`, tensors in "
-        "place of .item() and NumPy, and work out constants in a game's `prepare`"
-    )
-
-
-def _lift_attributes(module: fx.GraphModule) -> list[Tensor]:
-    """Make the tensors that the graph closes over its first arguments, and return them."""
-    graph, captured, holders = module.graph, list[Tensor](), dict[int, fx.Node]()
-    first = next(iter(graph.nodes))
-    for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, str(node.target))
-        if id(tensor) not in holders:
-            with graph.inserting_before(first):
-                holders[id(tensor)] = graph.placeholder(f"captured_{len(captured)}")
-            captured.append(tensor.detach())
-        node.replace_all_uses_with(holders[id(tensor)])
-    for node in graph.find_nodes(op="get_attr"):
-        graph.erase_node(node)
-    return captured
-
-
 def _prove_masks_equal(graph: fx.Graph, captured: Sequence[Tensor]) -> None:
     """Remove the assertions that two selections have the same mask, or raise `NotCompiled` if one might fail."""
-    assertions: Any = graph.find_nodes(op="call_function", target=aten._assert_async.msg)
-    assertions = [node for node in assertions if node.args[1].startswith(SAME_MASK)]
+    assertions: Any = graph.find_nodes(op="call_function", target=torch.ops.marl.same_mask.default)
     first = first_equals(graph, captured) if assertions else {}
     for node in assertions:
-        one, other = node.args[0].args[0].args
-        if first[one] is not first[other]:
-            raise NotCompiled(node.args[1].removeprefix(SAME_MASK))
+        if first[node.args[0]] is not first[node.args[1]]:
+            raise NotCompiled(node.args[2])
         graph.erase_node(node)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from marl.compile.errors import NotCompiled
+from marl.compile.handover import ON_HANDOVER
 from marl.compile.rounding import OtherRounding
 from marl.compile.tracing import Function
 from marl.randomness import torch_draws_undone
 
-TOLERANCE = 1e-4
+TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-2
 ROUNDINGS = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4)
 """The sizes of the rounding errors that are tried, in turn, before a difference counts."""
 FEW_ENVS = 0.01
@@ -26,7 +27,7 @@ class Trial:
     Attributes:
         calls: for each call to compare, tensors that it writes, by name. They stand for the whole of their storages.
         by_env: whether their first dimension is the env. Each element must then agree, and not just their norm.
-        results: the names of the function's results.
+        results: if the function's one result is a table, the names of its rows.
     """
 
     calls: Callable[[], Iterable[Mapping[str, Tensor]]] = lambda: [{}]
@@ -55,6 +56,7 @@ def verify(
     changed: Sequence[Tensor],
     device: torch.device,
     trial: Trial = ONE_CALL,
+    tf32: bool = False,
 ) -> None:
     """Raise `NotCompiled` if the functions differ by more than rounding explains. Every tensor is left as it was.
 
@@ -62,10 +64,25 @@ def verify(
 
     Args:
         changed: the tensors that the functions change in place.
+        tf32: whether the compiled function's matrix products round to TF32, in its own way.
     """
     with undone(changed, device):
         for named in trial.calls():
-            _verify_call(compiled, eager, inputs, named, outside(changed, named.values()), device, trial)
+            _verify_call(compiled, eager, inputs, named, outside(changed, named.values()), device, trial, tf32)
+
+
+def verify_same(first: Function, second: Function, changed: Sequence[Tensor], device: torch.device) -> None:
+    """Raise `NotCompiled` unless two ways to run the same code agree. Sums are compared, as copies would be large."""
+
+    def sums(function: Function) -> Tensor:
+        with undone(changed, device):
+            tensors = [*function(), *changed]
+            # Integers wrap around, so that each bit counts.
+            totals = [x.nansum(dtype=torch.float64) if x.is_floating_point() else x.sum() % 997 for x in tensors]
+            return torch.stack([x.detach().double() for x in totals])
+
+    if not sums(first).allclose(sums(second), 1e-5, 1e-5, equal_nan=True):
+        raise NotCompiled("its kernels give other results when they are launched together than one by one")
 
 
 def outside(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
@@ -82,24 +99,35 @@ def _verify_call(
     others: Sequence[Tensor],
     device: torch.device,
     trial: Trial,
+    tf32: bool,
 ) -> None:
     written = [*named.values(), *others]
     before = [x.clone() for x in written]
 
-    def outcome(function: Function) -> list[Tensor]:
-        _put_back(written, before)
-        with torch_draws_undone(device):
-            results = function(*inputs)
-        return [x.detach().clone() for x in (*written, *results)]
+    def outcome(function: Function, handed: Sequence[Tensor] = ()) -> list[Tensor]:
+        def swap() -> None:
+            own.extend(x.clone() for x in written[: len(handed)])
+            _put_back(written[: len(handed)], handed)
 
-    wanted, got = outcome(eager), outcome(compiled)
+        _put_back(written, before)
+        own, token = list[Tensor](), ON_HANDOVER.set(swap)
+        try:
+            with torch_draws_undone(device):
+                results = function(*inputs)
+        finally:
+            ON_HANDOVER.reset(token)
+        return own + [x.detach().clone() for x in (*written[len(own) :], *(results[0] if trial.results else results))]
+
+    got = outcome(compiled)
+    wanted = outcome(eager, handed := got[: len(named)])
     if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in wanted]:
         raise NotCompiled("the compiled code gives results of other shapes than eager code")
     names = [*named, *(f"a tensor of shape {list(x.shape)}" for x in others), *trial.results]
     names += ["a result"] * (len(got) - len(names))
     starts = [None] * len(named) + before[len(named) :] + [None] * (len(got) - len(written))
+    tolerance = TF32_TOLERANCE if tf32 else TOLERANCE
     differences = {
-        i: _Difference(got[i], wanted[i], starts[i], elementwise=trial.by_env and i < len(named))
+        i: _Difference(got[i], wanted[i], starts[i], trial.by_env and i < len(named), tolerance)
         for i in range(len(got))
         if not got[i].equal(wanted[i])
     }
@@ -107,14 +135,14 @@ def _verify_call(
     if not differences:
         return
     # Noise of its own would pass for rounding. A GPU's gradients have some, as it adds them in any order.
-    again = outcome(eager)
+    again = outcome(eager, handed)
     for i in (i for i in differences if i >= len(written) or trial.by_env):
-        if _Difference(again[i], wanted[i], None, differences[i].elementwise).remains():
+        if _Difference(again[i], wanted[i], None, differences[i].elementwise, tolerance).remains():
             raise NotCompiled(f"{names[i]} depends on something that changes in Python, such as the time")
     envs = [x.beyond_tolerance().reshape(len(x.got), -1).any(1) for x in differences.values() if x.elementwise]
     too_many = envs and (flipped := torch.stack(envs).any(0)).sum() > max(2, FEW_ENVS * len(flipped))
     for seed, size in enumerate(() if too_many else ROUNDINGS):
-        rounded = outcome(_rounding_otherwise(eager, seed, size))
+        rounded = outcome(_rounding_otherwise(eager, seed, size, tf32), handed)
         for i, difference in differences.items():
             difference.excuse(rounded[i])
         if not (differences := {i: difference for i, difference in differences.items() if difference.remains()}):
@@ -131,15 +159,15 @@ class _Difference:
         start: the tensor before the call, if it is the change that must agree.
     """
 
-    def __init__(self, got: Tensor, wanted: Tensor, start: Tensor | None, elementwise: bool) -> None:
+    def __init__(self, got: Tensor, wanted: Tensor, start: Tensor | None, elementwise: bool, tolerance: float) -> None:
         self.got, self.wanted, self.elementwise = got, wanted, elementwise
         self._error = _distance(got, wanted)
         size = wanted.nan_to_num(0, 0, 0).abs().double() if wanted.is_floating_point() else self._error * 0
         if elementwise:
-            self._allowed = TOLERANCE * (size + 0.1 * size.clamp_max(1e6).mean())
+            self._allowed = tolerance * (size + 0.1 * size.clamp_max(1e6).mean())
         else:
             change = size if start is None or not wanted.is_floating_point() else _distance(wanted, start)
-            self._allowed = TOLERANCE * change.nan_to_num(0, 0, 0).norm() + 2.0**-23 * size.norm()
+            self._allowed = tolerance * change.nan_to_num(0, 0, 0).norm() + 2.0**-23 * size.norm()
 
     def beyond_tolerance(self) -> Tensor:
         return (self._error if self.elementwise else self._error.norm()) > self._allowed
@@ -168,9 +196,9 @@ def _distance(first: Tensor, second: Tensor) -> Tensor:
     return (first.double() - second.double()).abs().nan_to_num(torch.inf, torch.inf).masked_fill(equal, 0)
 
 
-def _rounding_otherwise(function: Function, seed: int, size: float) -> Function:
+def _rounding_otherwise(function: Function, seed: int, size: float, tf32: bool) -> Function:
     def call(*inputs: Tensor) -> Sequence[Tensor]:
-        with OtherRounding(seed, size):
+        with OtherRounding(seed, size, tf32):
             return function(*inputs)
 
     return call

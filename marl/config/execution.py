@@ -14,8 +14,6 @@ class Execution:
     precision: Precision = "fp32"
     precision_reason: str = "requested"
     cuda_graphs: bool = False
-    kernels: bool = False
-    """Whether the built-in MLPs and GRUs train in marl's own CPU kernels."""
 
     def __str__(self) -> str:
         return (

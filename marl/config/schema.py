@@ -75,8 +75,8 @@ class RunConfig(Settings):
     """Env steps for each seed, summed over envs, rounded up to whole rollouts."""
     num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 64
     device: Any = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    compile: Literal["auto", True, False] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    compile: Literal["auto", True, False, "graphs"] = "auto"
     guard: Annotated[GuardMode, BeforeValidator(lambda mode: "off" if mode is False else mode)] = "strict"
     """YAML reads a bare `off` as false."""
     eval: EvalConfig = field(default_factory=EvalConfig)

@@ -41,10 +41,10 @@ def _seen_from(places: Tensor, state: State, tables: Tables) -> Tensor:
     """The observations of the players at `places[env, viewer]` in the order of play. Each counts seats from its own."""
     sizes, hands, move = tables.sizes, state["hands"], state["last_move"]
     order = (places[..., None] + tables.seats) % sizes.players
-    rows = order + sizes.players * torch.arange(len(order), device=order.device)[:, None, None]
+    envs = torch.arange(len(order), device=order.device)[:, None, None]
 
     def by_seat(x: Tensor, first: int = 0) -> Tensor:
-        return x.flatten(0, 1).index_select(0, rows[..., first:].flatten()).view(*places.shape, -1).float()
+        return x[envs, order[..., first:]].reshape(*places.shape, -1).float()
 
     def common(*parts: Tensor) -> Tensor:
         return torch.cat([part.float() for part in parts], 1)[:, None].expand(-1, places.shape[1], -1)

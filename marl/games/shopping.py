@@ -78,7 +78,8 @@ class Shopping(Game, Channel):
         return {f"item_{i}": ("leave", "take") for i in range(self.n_items)}
 
     def meaning(self, state: State) -> Tensor:
-        return marked(state["values"].topk(self.n_picks).indices, 1 + self.n_items)[:, 1:].long()
+        best = state["values"].argsort(dim=-1, descending=True, stable=True)[:, : self.n_picks]
+        return marked(best, 1 + self.n_items)[:, 1:].long()
 
     def describe(self, state: State) -> list[str]:
         rounds = zip(self.meaning(state), state["message"].tolist(), state["basket"], strict=True)

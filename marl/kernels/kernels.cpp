@@ -1,4 +1,4 @@
-// Stacked MLPs, GRU cells and matrix products, and the loop that runs a compiled program.
+// Stacked MLPs, recurrent layers and matrix products, and the loop that runs a compiled program.
 //
 // A block of rows passes through all layers while it is in the cache. How rows are divided depends on their number
 // alone, so no result depends on the threads or on the other members of a stack.
@@ -6,16 +6,16 @@
 #include "arithmetic.h"
 #include "products.h"
 
-constexpr long BLOCK = 96, MOST_LAYERS = 65;
+constexpr long BLOCK = 96, SEQUENCES = 24, MOST_LAYERS = 65;
 constexpr long WORK_FOR_THREADS = 1 << 19;  // In multiplications. Less takes about as long as waking a thread.
 enum Activation { RELU, TANH };
 
-// A contiguous tensor [member, row, column], as `ops.py` passes it. An absent or empty one has no data.
+// A tensor [member, row, column] of contiguous members, as `cpu/program.py` passes it. An absent one has no data.
 struct Tensor {
     float* data;
-    long members, rows, columns;
+    long members, rows, columns, stride;
 
-    Block of(long member) const { return {data ? data + member * rows * columns : data, columns}; }
+    Block of(long member) const { return {data ? data + member * stride : data, columns}; }
 };
 
 // Takes a kernel's arguments in order.
@@ -23,7 +23,7 @@ struct Reader {
     const Word* next;
 
     long integer() { return next++->integer; }
-    const Tensor* tensors(long count) { return (const Tensor*)((next += 4 * count) - 4 * count); }
+    const Tensor* tensors(long count) { return (const Tensor*)((next += 5 * count) - 5 * count); }
     Tensor tensor() { return *tensors(1); }
 };
 
@@ -31,8 +31,8 @@ struct Reader {
 struct Pieces {
     long rows, size, each, count;
 
-    Pieces(const Tensor& x, long blocks) : rows(x.rows) {
-        size = BLOCK * maximum(blocks, (rows + 64 * BLOCK - 1) / (64 * BLOCK));
+    Pieces(const Tensor& x, long blocks, long block = BLOCK) : rows(x.rows) {
+        size = block * maximum(blocks, (rows + 64 * block - 1) / (64 * block));
         each = (rows + size - 1) / size, count = each * x.members;
     }
     long member(long piece) const { return piece / each; }
@@ -74,12 +74,14 @@ struct Layer {
         product(rows, n_out, n_in, gradient, weight, start, out);
     }
 
-    __attribute__((noinline)) void add_to(const Tensor* totals, long own, bool first) const {
-        for (long i = 0; i <= n_in; i++) {
-            float *total = i < n_in ? totals[0].of(own)[i] : totals[1].of(own)[0], *sum = sums[i];
+    // `total` has the weight's gradient and then the bias's, unpadded. Returns its end.
+    __attribute__((noinline)) float* add_to(float* total, bool first) const {
+        for (long i = 0; i <= n_in; i++, total += n_out) {
+            float* sum = sums[i];
 #pragma omp simd
             for (long j = 0; j < n_out; j++) total[j] = first ? sum[j] : total[j] + sum[j];
         }
+        return total;
     }
 };
 
@@ -116,13 +118,11 @@ static __attribute__((noinline)) void differentiate(long activation, long count,
         for (long i = 0; i < count; i++) gradient[i] = y[i] <= 0 ? 0 : gradient[i];
 }
 
-extern "C" int mlp(const Word* words, long, long threads) {
+extern "C" int mlp(const Word* words, long, long threads, long) {
     Reader read{words};
-    const Tensor x = read.tensor();
-    const long count = read.integer() / 2;
-    const Tensor* parameters = read.tensors(2 * count);
-    const long activation = read.integer(), keep = read.integer();
-    const Tensor y = read.tensor(), saved = read.tensor();
+    const long activation = read.integer(), count = read.integer() / 2;
+    const Tensor x = read.tensor(), y = read.tensor(), saved = read.tensor(), *parameters = read.tensors(2 * count);
+    const bool keep = saved.data, direct = y.columns == padded(y.columns);
     const Pieces pieces(x, 1);
 #pragma omp parallel num_threads(worth_threads(pieces, parameters, count) ? threads : 1)
     {
@@ -131,7 +131,7 @@ extern "C" int mlp(const Word* words, long, long threads) {
         Block spare[MOST_LAYERS];
         for (long l = 0; l < count; l++) {
             layers[l].start(parameters + 2 * l);
-            if (!keep || l == count - 1) spare[l] = scratch.take(BLOCK, layers[l].n_out);
+            if (l < count - 1 ? !keep : !direct) spare[l] = scratch.take(BLOCK, layers[l].n_out);
         }
 #pragma omp for schedule(static) nowait
         for (long piece = 0; piece < pieces.count; piece++)
@@ -140,23 +140,23 @@ extern "C" int mlp(const Word* words, long, long threads) {
                 Block in = x.of(m).from(i);
                 for (long l = 0; l < count; l++) {
                     Block out = keep && l < count - 1 ? hidden(saved, layers, l, m).from(i) : spare[l];
+                    if (l == count - 1 && direct) out = y.of(m).from(i);
                     layers[l].forward(m, rows, in, out, scratch);
                     if (l < count - 1) activate(activation, rows * out.row, out.data);
                     in = out;
                 }
-                copy(rows, y.columns, in, y.of(m).from(i));
+                if (!direct) copy(rows, y.columns, in, y.of(m).from(i));
             }
     }
     return 0;
 }
 
-extern "C" int mlp_backward(const Word* words, long, long threads) {
+extern "C" int mlp_backward(const Word* words, long, long threads, long) {
     Reader read{words};
-    const Tensor gradient = read.tensor(), x = read.tensor(), saved = read.tensor();
-    const long count = read.integer() / 2;
-    const Tensor* parameters = read.tensors(2 * count);
-    const long activation = read.integer(), of_input = read.integer();
-    const Tensor x_gradient = read.tensor(), *totals = read.tensors(2 * count);
+    const long activation = read.integer(), count = read.integer() / 2;
+    const Tensor gradient = read.tensor(), x = read.tensor(), saved = read.tensor(), x_gradient = read.tensor();
+    const Tensor *parameters = read.tensors(2 * count), totals = read.tensor();
+    const bool of_input = x_gradient.data;
     const Pieces pieces(x, 2);
 #pragma omp parallel num_threads(worth_threads(pieces, parameters, count) ? threads : 1)
     {
@@ -176,14 +176,15 @@ extern "C" int mlp_backward(const Word* words, long, long threads) {
                 Block out = last.of(gradient.of(m).from(i), rows, gradient.columns, BLOCK, scratch);
                 for (long l = count - 1; l >= 0; l--) {
                     Block in = (l ? hidden(saved, layers, l - 1, m) : x.of(m)).from(i);
-                    layers[l].accumulate(i == begin, rows, in, out, scratch);
+                    if (totals.data) layers[l].accumulate(i == begin, rows, in, out, scratch);
                     if (l || of_input) layers[l].backward(m, rows, out, {}, spare[l], scratch), out = spare[l];
                     if (l) differentiate(activation, rows * in.row, in.data, out.data);
                 }
                 if (of_input) copy(rows, x.columns, out, x_gradient.of(m).from(i));
             }
+            float* total = totals.of(m).data;
 #pragma omp ordered
-            for (long l = 0; l < count; l++) layers[l].add_to(totals + 2 * l, m, begin == 0);
+            for (long l = 0; l < count && total; l++) total = layers[l].add_to(total, begin == 0);
         }
     }
     return 0;
@@ -192,105 +193,185 @@ extern "C" int mlp_backward(const Word* words, long, long threads) {
 // Near 0 this is exact to 1e-7, though its logarithm is not.
 INLINE float gate(float x) { return 0.5f + 0.5f * tanh_of(0.5f * x); }
 
-// A row of `saved` holds the content, the reset and update gates, and the content that was recalled from the state.
-extern "C" int gru(const Word* words, long, long threads) {
+// The sequences of a recurrent layer, whose tensors are [member, outer, time, inner, ...]. A row is one sequence.
+struct Sequences {
+    long steps, inner, size, gates, width;  // `width` is the state's.
+    Tensor rows;
+
+    Sequences(long steps, long inner, const Tensor& any, const Tensor& weight)
+        : steps(steps), inner(inner), size(weight.rows), gates(weight.columns), width(gates == 4 * size ? 2 * size : size),
+          rows{nullptr, any.members, any.rows * inner} {}
+
+    // Step `t` of a row, in a tensor with so many numbers for each step.
+    float* at(const Tensor& x, long member, long row, long t, long numbers) const {
+        return x.of(member).data + ((row / inner * steps + t) * inner + row % inner) * numbers;
+    }
+    bool worth_threads(const Pieces& pieces) const {
+        return pieces.count > 1 && rows.members * rows.rows * steps * size * gates >= WORK_FOR_THREADS;
+    }
+};
+
+// `kept` gets the content, the reset and update gates, and the content that was recalled from the state.
+INLINE void gru_step(long size, const float* given, const float* recalled, const float* old, float* kept, float* out) {
+#pragma omp simd
+    for (long j = size; j < 3 * size; j++) kept[j] = gate(given[j] + recalled[j]);
+#pragma omp simd
+    for (long j = 0; j < size; j++) {
+        float content = tanh_of(given[j] + kept[size + j] * recalled[j]);
+        kept[j] = content, kept[3 * size + j] = recalled[j];
+        out[j] = content + kept[2 * size + j] * (old[j] - content);
+    }
+}
+
+// `kept` gets the write and forget gates, the content and the read gate.
+INLINE void lstm_step(long size, const float* given, const float* recalled, const float* old, float* kept, float* out) {
+#pragma omp simd
+    for (long j = 0; j < 2 * size; j++) kept[j] = gate(given[j] + recalled[j]);
+#pragma omp simd
+    for (long j = 0; j < size; j++) {
+        float content = kept[2 * size + j] = tanh_of(given[2 * size + j] + recalled[2 * size + j]);
+        float read = kept[3 * size + j] = gate(given[3 * size + j] + recalled[3 * size + j]);
+        float cell = out[size + j] = kept[size + j] * old[size + j] + kept[j] * content;
+        out[j] = read * tanh_of(cell);
+    }
+}
+
+extern "C" int recur(const Word* words, long, long threads, long) {
     Reader read{words};
-    const Tensor x = read.tensor(), state = read.tensor(), *parameters = read.tensors(read.integer());
-    const long keep = read.integer();
-    const Tensor next = read.tensor(), saved = read.tensor();
-    const long size = next.columns;
-    const Pieces pieces(x, 1);
-#pragma omp parallel num_threads(worth_threads(pieces, parameters, 2) ? threads : 1)
+    const long steps = read.integer(), inner = read.integer(), count = read.integer();
+    const Tensor inputs = read.tensor(), start = read.tensor(), keep = read.tensor(), present = read.tensor();
+    const Tensor states = read.tensor(), saved = read.tensor(), *parameters = read.tensors(count);
+    const Sequences all(steps, inner, inputs, parameters[0]);
+    const long size = all.size, width = all.width;
+    const Pieces pieces(all.rows, 1, SEQUENCES);
+#pragma omp parallel num_threads(all.worth_threads(pieces) ? threads : 1)
     {
         Scratch scratch;
-        Layer from_input, from_state;
-        from_input.start(parameters), from_state.start(parameters + 2);
-        Block inputs = scratch.take(BLOCK, 3 * size), recalled = scratch.take(BLOCK, 3 * size);
-        float *zeros = scratch.take(1, size, true).data, *unsaved = scratch.take(1, 4 * size).data;
+        Layer from_state;
+        from_state.start(parameters);
+        Block state = scratch.take(SEQUENCES, width), recalled = scratch.take(SEQUENCES, all.gates);
+        float* unsaved = scratch.take(1, 4 * size).data;
 #pragma omp for schedule(static) nowait
         for (long piece = 0; piece < pieces.count; piece++)
-            for (long m = pieces.member(piece), i = pieces.begin(piece); i < pieces.end(piece); i += BLOCK) {
-                long rows = least(BLOCK, x.rows - i);
-                from_input.forward(m, rows, x.of(m).from(i), inputs, scratch);
-                from_state.forward(m, rows, state.of(m).from(i), recalled, scratch);
-                for (long r = 0; r < rows; r++) {
-                    const float *a = inputs[r], *b = recalled[r], *old = state.data ? state.of(m)[i + r] : zeros;
-                    float *kept = keep ? saved.of(m)[i + r] : unsaved, *out = next.of(m)[i + r];
+            for (long m = pieces.member(piece), i = pieces.begin(piece); i < pieces.end(piece); i += SEQUENCES)
+                for (long t = 0, rows = least(SEQUENCES, all.rows.rows - i); t < steps; t++) {
+                    for (long r = 0; r < rows; r++) {
+                        const float* last = t ? all.at(states, m, i + r, t - 1, width) : start.of(m).data;
+                        float factor = keep.data ? *all.at(keep, m, i + r, t, 1) : 1, *own = state[r];
+                        if (!last) __builtin_memset(own, 0, 4 * width);
+                        else
 #pragma omp simd
-                    for (long j = size; j < 3 * size; j++) kept[j] = gate(a[j] + b[j]);
+                            for (long j = 0; j < width; j++) own[j] = last[(t ? 0 : (i + r) * width) + j] * factor;
+                    }
+                    from_state.forward(m, rows, t || start.data ? state : Block{}, recalled, scratch);
+                    for (long r = 0; r < rows; r++) {
+                        float *kept = saved.data ? all.at(saved, m, i + r, t, 4 * size) : unsaved, *old = state[r];
+                        float *given = all.at(inputs, m, i + r, t, all.gates), *out = all.at(states, m, i + r, t, width);
+                        if (width == size) gru_step(size, given, recalled[r], old, kept, out);
+                        else lstm_step(size, given, recalled[r], old, kept, out);
+                        if (!present.data) continue;
+                        float share = *all.at(present, m, i + r, t, 1);
 #pragma omp simd
-                    for (long j = 0; j < size; j++) {
-                        float content = tanh_of(a[j] + kept[size + j] * b[j]);
-                        kept[j] = content, kept[3 * size + j] = b[j];
-                        out[j] = content + kept[2 * size + j] * (old[j] - content);
+                        for (long j = 0; j < width; j++) out[j] = old[j] + share * (out[j] - old[j]);
                     }
                 }
-            }
     }
     return 0;
 }
 
-extern "C" int gru_backward(const Word* words, long, long threads) {
+// These two turn `g` from the gradient of the next state into that of the old one, but for its product with the weight.
+// They return the gradient of `share`.
+INLINE float gru_back(long size, float share, const float* kept, const float* old, float* g, float* a, float* b) {
+    float of_share = 0;
+#pragma omp simd reduction(+ : of_share)
+    for (long j = 0; j < size; j++) {
+        float content = kept[j], reset = kept[size + j], update = kept[2 * size + j], own = g[j] * share;
+        float of_content = own * (1 - update) * (1 - content * content);
+        of_share += g[j] * (1 - update) * (content - old[j]);
+        a[j] = of_content, b[j] = of_content * reset, g[j] = g[j] - own + own * update;
+        a[size + j] = b[size + j] = of_content * kept[3 * size + j] * reset * (1 - reset);
+        a[2 * size + j] = b[2 * size + j] = own * (old[j] - content) * update * (1 - update);
+    }
+    return of_share;
+}
+
+INLINE float lstm_back(long size, float share, const float* kept, const float* old, float* g, float* a, float* b) {
+    float of_share = 0;
+#pragma omp simd reduction(+ : of_share)
+    for (long j = 0; j < size; j++) {
+        float write = kept[j], forget = kept[size + j], content = kept[2 * size + j], read = kept[3 * size + j];
+        float cell = forget * old[size + j] + write * content, shown = tanh_of(cell), own = g[j] * share;
+        float of_cell = g[size + j] * share + own * read * (1 - shown * shown);
+        of_share += g[j] * (read * shown - old[j]) + g[size + j] * (cell - old[size + j]);
+        a[j] = b[j] = of_cell * content * write * (1 - write);
+        a[size + j] = b[size + j] = of_cell * old[size + j] * forget * (1 - forget);
+        a[2 * size + j] = b[2 * size + j] = of_cell * write * (1 - content * content);
+        a[3 * size + j] = b[3 * size + j] = own * shown * read * (1 - read);
+        g[j] -= own, g[size + j] = g[size + j] * (1 - share) + of_cell * forget;
+    }
+    return of_share;
+}
+
+extern "C" int recur_backward(const Word* words, long, long threads, long) {
     Reader read{words};
-    const Tensor gradient = read.tensor(), x = read.tensor(), state = read.tensor(), saved = read.tensor();
-    const Tensor* parameters = read.tensors(read.integer());
-    const long of_input = read.integer(), size = gradient.columns;
-    const Tensor x_gradient = read.tensor(), state_gradient = read.tensor(), *totals = read.tensors(4);
-    const Pieces pieces(x, 2);
-#pragma omp parallel num_threads(worth_threads(pieces, parameters, 2) ? threads : 1)
+    const long steps = read.integer(), inner = read.integer(), count = read.integer();
+    const Tensor gradient = read.tensor(), before = read.tensor(), saved = read.tensor(), keep = read.tensor();
+    const Tensor present = read.tensor(), of_inputs = read.tensor(), of_recalled = read.tensor(), of_start = read.tensor();
+    const Tensor of_present = read.tensor(), weight = *read.tensors(count), parameters[] = {weight, weight};
+    const Sequences all(steps, inner, gradient, weight);
+    const long size = all.size, width = all.width, gates = all.gates;
+    const Pieces pieces(all.rows, 1, SEQUENCES);
+#pragma omp parallel num_threads(all.worth_threads(pieces) ? threads : 1)
     {
         Scratch scratch;
-        Layer from_input, from_state;
-        from_input.start(parameters), from_state.start(parameters + 2);
-        Block inputs = scratch.take(BLOCK, 3 * size, size % 16), recalled = scratch.take(BLOCK, 3 * size, size % 16);
-        Block to_state = scratch.take(BLOCK, size, size % 16), to_x = scratch.take(BLOCK, x.columns);
-        float* zeros = scratch.take(1, size, true).data;
-#pragma omp for schedule(static, 1) ordered nowait
-        for (long piece = 0; piece < pieces.count; piece++) {
-            long m = pieces.member(piece), begin = pieces.begin(piece);
-            for (long i = begin; i < pieces.end(piece); i += BLOCK) {
-                long rows = least(BLOCK, x.rows - i);
-                for (long r = 0; r < rows; r++) {
-                    const float *kept = saved.of(m)[i + r], *old = state.data ? state.of(m)[i + r] : zeros;
-                    float *a = inputs[r], *b = recalled[r], *g = gradient.of(m)[i + r], *direct = to_state[r];
+        Layer from_state;
+        from_state.start(parameters);
+        Block carried = scratch.take(SEQUENCES, width), recalled = scratch.take(SEQUENCES, gates);
+        Block through = scratch.take(SEQUENCES, size, true);
+#pragma omp for schedule(static) nowait
+        for (long piece = 0; piece < pieces.count; piece++)
+            for (long m = pieces.member(piece), i = pieces.begin(piece); i < pieces.end(piece); i += SEQUENCES) {
+                long rows = least(SEQUENCES, all.rows.rows - i);
+                __builtin_memset(carried.data, 0, 4 * rows * carried.row);
+                for (long t = steps - 1; t >= 0; t--) {
+                    for (long r = 0; r < rows; r++) {
+                        float *g = carried[r], *given = all.at(gradient, m, i + r, t, width);
 #pragma omp simd
-                    for (long j = 0; j < size; j++) {
-                        float content = kept[j], reset = kept[size + j], update = kept[2 * size + j];
-                        float of_content = g[j] * (1 - update) * (1 - content * content);
-                        a[j] = of_content, b[j] = of_content * reset, direct[j] = g[j] * update;
-                        a[size + j] = b[size + j] = of_content * kept[3 * size + j] * reset * (1 - reset);
-                        a[2 * size + j] = b[2 * size + j] = g[j] * (old[j] - content) * update * (1 - update);
+                        for (long j = 0; j < width; j++) g[j] += given[j];
+                        float share = present.data ? *all.at(present, m, i + r, t, 1) : 1;
+                        float *kept = all.at(saved, m, i + r, t, 4 * size), *old = all.at(before, m, i + r, t, width);
+                        float* a = all.at(of_inputs, m, i + r, t, gates);
+                        float of_share = width == size ? gru_back(size, share, kept, old, g, a, recalled[r])
+                                                       : lstm_back(size, share, kept, old, g, a, recalled[r]);
+                        if (of_present.data) *all.at(of_present, m, i + r, t, 1) = of_share;
+                        if (of_recalled.data) __builtin_memcpy(all.at(of_recalled, m, i + r, t, gates), recalled[r], 4 * gates);
+                    }
+                    if (!t && !of_start.data) break;
+                    from_state.backward(m, rows, recalled, {}, through, scratch);
+                    for (long r = 0; r < rows; r++) {
+                        float *g = carried[r], *more = through[r], factor = keep.data ? *all.at(keep, m, i + r, t, 1) : 1;
+#pragma omp simd
+                        for (long j = 0; j < size; j++) g[j] = (g[j] + more[j]) * factor;
+                        for (long j = size; j < width; j++) g[j] *= factor;
                     }
                 }
-                from_input.accumulate(i == begin, rows, x.of(m).from(i), inputs, scratch);
-                from_state.accumulate(i == begin, rows, state.of(m).from(i), recalled, scratch);
-                if (of_input) {
-                    from_input.backward(m, rows, inputs, {}, to_x, scratch);
-                    copy(rows, x.columns, to_x, x_gradient.of(m).from(i));
-                }
-                if (state.data) {
-                    from_state.backward(m, rows, recalled, to_state, to_state, scratch);
-                    copy(rows, size, to_state, state_gradient.of(m).from(i));
-                }
+                if (of_start.data) copy(rows, width, carried, Block{of_start.of(m).data, width}.from(i));
             }
-#pragma omp ordered
-            from_input.add_to(totals, m, begin == 0), from_state.add_to(totals + 2, m, begin == 0);
-        }
     }
     return 0;
 }
 
 // out[member, row, column] = a b, for operands with any strides.
-extern "C" int bmm(const Word* words, long, long threads) {
+extern "C" int bmm(const Word* words, long, long threads, long) {
     struct Operand {
         float* data;
-        long member, row, column;
+        long members, rows, columns, member, row, column;
 
         Block of(long m) const { return {data + m * member, row, column}; }
     };
-    const Operand a = *(const Operand*)words, b = *(const Operand*)(words + 4);
-    const Tensor out = *(const Tensor*)(words + 8);
-    const long inner = words[12].integer, depth = least(inner, 256), columns = out.columns;
+    const Operand a = *(const Operand*)words, b = *(const Operand*)(words + 7);
+    const Tensor out = *(const Tensor*)(words + 14);
+    const long inner = a.columns, depth = least(inner, 256), columns = out.columns;
     const long size = least(out.rows > 4 * BLOCK || out.members > 1 ? BLOCK : (out.rows + 11) / 12 * 6, out.rows);
     const long each = (out.rows + size - 1) / size;
     const bool large = each * out.members > 1 && out.members * out.rows * inner * columns >= WORK_FOR_THREADS;
@@ -317,20 +398,30 @@ extern "C" int bmm(const Word* words, long, long threads) {
     return 0;
 }
 
-// Each step is a kernel, its number of arguments, the length of its outer loop if threads may share that, and its
-// arguments. A kernel with no such length is told the number of threads. Returns 1 as soon as one finds an index out
-// of range or divides by zero, and else 0.
-extern "C" int run(const Word* step, long count, long threads) {
-    for (long i = 0; i < count; i++, step += 3 + step[1].integer) {
-        auto kernel = (int (*)(const Word*, long, long))step[0].pointer;
-        long length = step[2].integer, parts = least(threads, length);
-        int bad = 0;
-        if (parts > 1) {
+// Each step is a function, its number of arguments, the length of its outer loop if threads may share that, and its
+// arguments. One with no such length is told the number of threads. Returns 1 as soon as one finds a fault, and else 0.
+static int run_rounds(const Word* steps, long words, long first, long count, long threads) {
+    for (long round = first; round < first + count; round++)
+        for (const Word* step = steps; step < steps + words; step += 3 + step[1].integer) {
+            auto function = (int (*)(const Word*, long, long, long))step[0].pointer;
+            long length = step[2].integer, parts = least(threads, length);
+            int bad = 0;
+            if (parts > 1) {
 #pragma omp parallel for num_threads(threads) schedule(static) reduction(| : bad)
-            for (long p = 0; p < parts; p++) bad |= kernel(step + 3, length * p / parts, length * (p + 1) / parts);
-        } else
-            bad = kernel(step + 3, 0, length ? length : threads);
-        if (bad) return 1;
-    }
+                for (long p = 0; p < parts; p++)
+                    bad |= function(step + 3, length * p / parts, length * (p + 1) / parts, round);
+            } else
+                bad = function(step + 3, 0, length ? length : threads, round);
+            if (bad) return 1;
+        }
     return 0;
+}
+
+// Each block of envs has a table of steps. If there are several, a thread takes each through all rounds alone.
+extern "C" int run(const Word* tables, long words, long blocks, long first, long count, long threads) {
+    if (blocks == 1) return run_rounds(tables, words, first, count, threads);
+    int bad = 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : bad)
+    for (long block = 0; block < blocks; block++) bad |= run_rounds(tables + block * words, words, first, count, 1);
+    return bad;
 }

@@ -11,7 +11,7 @@ constexpr long LANES = 4, TILE_VECTORS = 2;
 #endif
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-// Rows are padded to whole vectors of any width. `ops.py` has this number too.
+// Rows are padded to whole vectors of any width. `layer_calls.py` has this number too.
 INLINE long padded(long n) { return (n + 15) / 16 * 16; }
 INLINE long least(long a, long b) { return a < b ? a : b; }
 

@@ -16,7 +16,7 @@ import torch
 from marl.cache import built_once
 
 FOLDER = Path(__file__).parent
-FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
+FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-fno-math-errno", "-fno-trapping-math"]
 FLAGS += ["-fno-strict-aliasing", "-fno-exceptions", "-fPIC", "-shared", "-pipe", "-w"]
 PROCESSOR = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else ["-mcpu=native"]
 # On macOS the threads are those of torch's own OpenMP library, which is loaded already.

@@ -52,6 +52,6 @@ def _take_apart(trainer: Trainer) -> None:
         for name in [name for name, x in learner.items() if callable(x) and not isinstance(x, torch.nn.Module)]:
             del learner[name]
     games = [env for env in (trainer.env, trainer.validate.env) if isinstance(env, GameEnv)]
-    for part in (*games, trainer.rollout, *trainer.updaters, trainer.compiler, trainer):
+    for part in (*games, trainer.rollout, *trainer.updaters, trainer.iteration, trainer.compiler, trainer):
         if part is not None:
             vars(part).clear()

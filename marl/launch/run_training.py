@@ -39,7 +39,7 @@ def run_training(trainer: Trainer, records: Records, device_reason: str, root: P
                 records.flush()
             with contextlib.suppress(CannotWrite):
                 _record_ending(records, error)
-                note_failure(records.folders, trainer.execution, error)
+                note_failure(trainer.config, records.folders, trainer.execution, error)
             if isinstance(error, KeyboardInterrupt | CannotWrite | WorkerFailed):
                 command = resume_command(root, trainer.config, trainer.ranks.size)
                 log(f"Stopped. Go on from the last checkpoint with: {command}")
@@ -124,6 +124,7 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
         frames_per_second=trainer.frames_per_second or folder.summary["frames_per_second"],
         seconds=trainer.seconds,
         eager_parts=trainer.compiler.eager if trainer.compiler else {},
+        **({"plain_parts": trainer.compiler.plain} if trainer.compiler and trainer.compiler.plain else {}),
         best_frames=best["frames"],
         validation=best["validation"],
         best_score=best.get("merit", best["validation"]["return"]),

@@ -62,7 +62,7 @@ def _time(config: RunConfig, name: str, num_envs: int, seconds: float) -> Timing
     for member in members:
         member.num_envs = num_envs
     if execution.compile:
-        log("Compiling, which on a GPU can take minutes. compile=false gives a quicker answer.")
+        log("Compiling. compile=false gives a quicker answer.")
     with open_trainer(members, device, execution) as trainer:
         while not trainer.updates:
             trainer.iterate()

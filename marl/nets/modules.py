@@ -17,7 +17,7 @@ from marl.nets.frozen import differs_in_training, eval_frozen_parts, fingerprint
 from marl.nets.learning_rates import lr_factors
 from marl.nets.member_map import MemberMap as MemberMap
 from marl.nets.plain_rnns import use_plain_rnns
-from marl.nets.precision import BF16
+from marl.nets.precision import in_bf16
 from marl.nets.stacking import Linear
 from marl.notices import log
 from marl.randomness import Random, global_seed
@@ -240,7 +240,7 @@ class Stacked(nn.Module):
                 weights[name].copy_(given[name].detach())
             return result
 
-        if not (BF16.get() and self._halves and torch.amp.is_autocast_available(first.device.type)):
+        if not (in_bf16() and self._halves and torch.amp.is_autocast_available(first.device.type)):
             return self._map(call, stacked, rows, inputs)
         with torch.autocast(first.device.type, torch.bfloat16, cache_enabled=False):
             result = self._map(call, stacked, rows, inputs)

@@ -1,6 +1,7 @@
 """The actors of all groups, as one TensorDictModule."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -121,6 +122,11 @@ class Policy(TensorDictModule):
         """For each actor, the uniform noise of the next steps: `[stack, step, env, agent, component]`."""
         pairs = zip(self.actors, self._noise, strict=True)
         return [stream.uniform(steps, envs, actor.group.n_agents, actor.noise_size) for actor, stream in pairs]
+
+    def noise_at(self, rng: Random, step: Tensor, envs: int) -> list[Tensor]:
+        """One step of what `draw_noise` gives after `reseed(rng)`."""
+        shapes = {actor.group.name: (envs, actor.group.n_agents, actor.noise_size) for actor in self.actors}
+        return [rng.fork("noise", name).skipping(step * math.prod(own)).uniform(*own) for name, own in shapes.items()]
 
     @property
     def exploration(self) -> float:

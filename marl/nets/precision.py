@@ -7,27 +7,34 @@ from typing import Any, Literal
 
 import torch
 
-from marl.kernels import fused
-
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "tf32", "bf16"]
 
 # Not torch.autocast, which would also round a game's physics, log-probabilities and recurrent states.
-BF16: ContextVar[bool] = ContextVar("bf16", default=False)
+PRECISION: ContextVar[Precision] = ContextVar("precision", default="fp32")
+
+
+def in_bf16() -> bool:
+    return PRECISION.get() == "bf16"
+
+
+def for_rollouts(precision: Precision) -> Precision:
+    """TF32 is a switch for every product on a GPU, so it would round those of a game too."""
+    return "fp32" if precision == "tf32" else precision
 
 
 @contextlib.contextmanager
-def products_in(precision: Precision, kernels: bool = False) -> Iterator[None]:
-    """Within the block, built-in layers compute in this precision, and with `kernels` in marl's own fp32 kernels."""
-    token = BF16.set(precision == "bf16")
+def products_in(precision: Precision) -> Iterator[None]:
+    """Within the block, built-in layers compute in this precision."""
+    token = PRECISION.set(precision)
     try:
-        with fused.switched(kernels), _exact_cudnn():
+        with _cudnn(precision == "tf32"), _cublas(precision == "tf32"):
             yield
     finally:
-        BF16.reset(token)
+        PRECISION.reset(token)
 
 
 @contextlib.contextmanager
-def _exact_cudnn() -> Iterator[None]:
+def _cudnn(tf32: bool) -> Iterator[None]:
     """By default cuDNN rounds fp32 to TF32's 10 bits, and may sum in another order at each call."""
     cudnn: Any = torch.backends.cudnn
     # torch has an old and a new switch for TF32, and reading the old one raises unless they agree. So both are set.
@@ -41,8 +48,26 @@ def _exact_cudnn() -> Iterator[None]:
         cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = flags[:3]
         cudnn.deterministic, cudnn.benchmark = flags[3:]
 
-    switch(False, "ieee", "ieee", True, False)
+    switch(tf32, *["tf32" if tf32 else "ieee"] * 2, True, False)
     try:
         yield
     finally:
         switch(*before)
+
+
+@contextlib.contextmanager
+def _cublas(tf32: bool) -> Iterator[None]:
+    """A user's script may have switched TF32 on for the whole process."""
+    matmul: Any = torch.backends.cuda.matmul
+    if ((before := matmul.fp32_precision) == "tf32") == tf32:
+        yield
+        return
+    try:
+        allowed = matmul.allow_tf32
+    except RuntimeError:
+        allowed = tf32
+    matmul.allow_tf32 = tf32
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, matmul.fp32_precision = allowed, before

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from marl.kernels import fused
-from marl.nets.precision import BF16
+from marl.nets.precision import in_bf16
 from marl.randomness import Random
 from marl.renamed import keep_old_names
 
@@ -89,7 +88,7 @@ class Linear(nn.Module):
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor, exact: bool = False) -> Tensor:
     """`x @ weight + bias` for each member, in the run's precision unless `exact`."""
-    if BF16.get() and not exact:
+    if in_bf16() and not exact:
         return torch.bmm(x.bfloat16(), weight.bfloat16()) + bias
     return torch.baddbmm(bias, x, weight)
 
@@ -101,17 +100,13 @@ class MLP(nn.Module):
         super().__init__()
         self.hidden = nn.ModuleList(Linear(rng, *pair) for pair in itertools.pairwise(sizes[:-1]))
         self.last = Linear(rng, sizes[-2], sizes[-1], last_gain, exact=True)
-        self.activation, self._kind = ACTIVATIONS[activation], activation
+        self.activation = ACTIVATIONS[activation]
 
     def forward(self, x: Tensor) -> Tensor:
-        parameters = [own for layer in (*self.hidden, self.last) for own in (layer.weight, layer.bias)]
-        rows = x.reshape(self.last.weight.shape[0], -1, x.shape[-1])
-        return fused.mlp(self._in_torch, self._kind, rows, *parameters).view(*x.shape[:-1], -1)
-
-    def _in_torch(self, rows: Tensor, *parameters: Any) -> Tensor:
-        for weight, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
-            rows = self.activation(affine(rows, weight, bias))
-        return affine(rows, parameters[-2], parameters[-1], exact=True)
+        rows = x.reshape(len(self.last.weight), -1, x.shape[-1])
+        for layer in self.hidden:
+            rows = self.activation(affine(rows, layer.weight, layer.bias))  # type: ignore[arg-type]
+        return self.last.rows(rows).view(*x.shape[:-1], -1)
 
 
 keep_old_names(__name__)

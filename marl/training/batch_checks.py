@@ -1,7 +1,7 @@
 """Checks each new batch for faults, and scores the episodes that end in it, before anything is learned or saved."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +14,7 @@ from marl.nets.policy import Policy
 from marl.ranks import ALONE, Ranks
 from marl.specs.contract import Contract
 from marl.specs.spaces import Space, dotted, unnest
+from marl.training.batch_functions import BatchFunction, Table
 
 if TYPE_CHECKING:
     from marl.compile.compiler import Compiler
@@ -143,14 +144,15 @@ class Inspector:
     """
 
     def __init__(self, guard: Guard, scores: EpisodeScores, ranks: Ranks, compiler: "Compiler | None") -> None:
-        self.guard, self.scores, self.ranks, self.compiler = guard, scores, ranks, compiler
-        self._compiled: dict[bool, Callable[[], dict[str, Tensor]]] = {}
+        self.guard, self.scores, self.ranks = guard, scores, ranks
+        self._versions = [
+            BatchFunction(compiler, "check of a batch", functools.partial(self._look, played=played), in_place=True)
+            for played in (False, True)
+        ]
 
-    def __call__(self, batch: TensorDictBase, played: bool) -> dict[str, Tensor]:
-        """Each seed's metrics, and under `FAULT` whether `refuse` has to look. Placeholders are not `played`."""
-        if self.compiler and played not in self._compiled:
-            self._compiled[played] = self._compile(self.compiler, functools.partial(self._look, batch, played))
-        return compiled() if (compiled := self._compiled.get(played)) else self._look(batch, played)
+    def __call__(self, batch: TensorDictBase, played: bool) -> Table:
+        """First, as `FAULT`, whether `refuse` has to look. Then each seed's metrics. Placeholders are not `played`."""
+        return self._versions[played](batch)
 
     def refuse(self, batch: TensorDictBase, played: bool, frames: int) -> None:
         """Raises an error that names the batch's first fault."""
@@ -158,7 +160,7 @@ class Inspector:
         if played:
             self.guard.verify(batch, env_dim=1)
 
-    def _look(self, batch: TensorDictBase, played: bool) -> dict[str, Tensor]:
+    def _look(self, batch: TensorDictBase, played: bool) -> Table:
         faults, found = faults_in(self.guard.contract, batch), {}
         if played:
             refused, projected = self.guard.findings(batch, env_dim=1)
@@ -166,19 +168,4 @@ class Inspector:
             found = {f"train/{name}": x for name, x in self.scores.update(batch, self.ranks).items()}
             if self.guard.mode == "project":
                 (found["guard/projected"],) = self.ranks.mean([projected * self.ranks.size])
-        found[FAULT] = torch.stack(faults).any().expand(len(batch))
-        return {name: x.float() for name, x in found.items()}
-
-    def _compile(self, compiler: "Compiler", look: Callable[[], dict[str, Tensor]]) -> Callable[[], dict[str, Tensor]]:
-        names = list[str]()
-
-        def flat() -> list[Tensor]:
-            names[:] = found = look()
-            return list(found.values())
-
-        def call() -> dict[str, Tensor]:
-            results = built()
-            return dict(zip(names, results, strict=True))
-
-        built = compiler.compile("check of a batch", flat)
-        return call
+        return Table.of({FAULT: torch.stack(faults).any().expand(len(batch))} | found)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl import stopping
@@ -23,24 +22,23 @@ from marl.errors import Miscompiled, UserError, first_device_error, unknown
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.lineup import with_partners
 from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
-from marl.nets.precision import products_in
+from marl.nets.precision import for_rollouts, products_in
 from marl.nets.stacking import split_state
-from marl.randomness import Random, global_seed
+from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
 from marl.runs.folder import Run
 from marl.runs.records import Records
 from marl.stopwatch import Stopwatch
-from marl.training.batch_checks import FAULT, EpisodeScores, Inspector, require_finite
+from marl.training.batch_checks import EpisodeScores, require_finite
 from marl.training.callbacks import Callbacks, callbacks_of
 from marl.training.held_state import HeldState
+from marl.training.iteration import Iteration
 from marl.training.rollout import make_rollout
 from marl.training.selection import best_key, merit
 from marl.training.updating import make_updaters
 
 PARTS = ("start_up", "compile", "env", "policy", "update", "evaluation", "checking", "saving")
 CHECKPOINT_FRAMES, CHECKING_SHARE = 250_000, 0.015
-PLAYED = 16
-"""If nothing needs the actions, one rollout in this many has them."""
 
 
 class Trainer:
@@ -74,12 +72,12 @@ class Trainer:
 
             required = config.compile is True
             self.compiler = compiler = Compiler(
-                device, self.stopwatch, required, execution.compile, execution.cuda_graphs
+                device, self.stopwatch, required, execution.compile, execution.cuda_graphs, len(members)
             )
         if config.num_envs % ranks.size:
             raise UserError(f"num_envs is shared out among {ranks.size} ranks, so it must be a multiple of that.")
         self.frames, self.rollout_frames = 0, config.num_envs * config.algo.steps
-        self.updates, self._first_seconds, self._own_code = 0, 0.0, config.has_own_code()
+        self.updates, self._first_seconds = 0, 0.0
         self.transcript: Transcript | None = None
         self._extra: tuple[int, TensorDict] | None = None
         self._validated: dict[tuple[int, str], list[dict[str, float]]] = {}
@@ -102,10 +100,9 @@ class Trainer:
             self.needs_actions = bool(config.losses) or self.callbacks.read_batches
             self.needs_actions |= any(updater.learner.needs_actions for updater in self.updaters)
             stream = self._own_rng.fork("train")
-            self.rollout = make_rollout(self.env, self.policy, config.algo.steps, stream, compiler, self.needs_actions)
+            self.rollout = make_rollout(self.env, self.policy, config.algo.steps, stream, compiler)
             self.scores = EpisodeScores(self.env.contract, len(rng), num_envs, device)
-            in_place = source_of(task).native and ranks.size == 1
-            self.inspect = Inspector(self.env.guard, self.scores, ranks, compiler if in_place else None)
+            self.iteration = Iteration(self, self._own_rng, source_of(task).native and ranks.size == 1)
             self.validate = Evaluator(
                 config.task, "validation", config.eval.episodes, rng, config.num_envs, config.guard
             )
@@ -146,34 +143,18 @@ class Trainer:
     def iterate(self) -> list[dict[str, float]]:
         """Collect a batch and learn from it. Returns each seed's metrics."""
         self.callbacks.start()
-        with products_in(self.execution.precision, self.execution.kernels):
-            with self.stopwatch.in_turn("rollout", "update") as rolled_out:
-                self.callbacks.call("before_rollout")
-                for updater in self.updaters:
-                    updater.learner.before_collecting(self.frames)
-                acting = self.needs_actions or self.frames // self.rollout_frames % PLAYED == 0
-                batch = self.rollout.collect(self._own_rng.fork("collect", self.frames), acting)
-                found = self.inspect(batch, acting)
-                # With CUDA graphs the host waits once, below, and queues the update while the GPU is still playing.
-                if not self.execution.cuda_graphs and found[FAULT][0]:
-                    self.inspect.refuse(batch, acting, self.frames)
-                rolled_out()
-                shown = functools.reduce(lambda own, others: others.hide(own), self.policy.stand_ins.values(), batch)
-                learned = self._learn(self.callbacks.on_batch(shown), self._own_rng.fork("update", self.frames))
-                table = torch.stack([x.float() for x in (found | learned).values()]).cpu()
-                columns = dict(zip(found | learned, table.tolist(), strict=True))
-                if columns.pop(FAULT)[0]:
-                    self.inspect.refuse(batch, acting, self.frames)
-                if not table[len(found) :].isfinite().all():
-                    require_finite(learned, self.frames, "Lower algo.lr, or scale the rewards down.", self.policy)
-            self.frames += self.rollout_frames
-            if learned and self.updates < 2:
-                self.held.require_seeds_apart()
-            self.updates += bool(learned)
-            if self.updates <= 1:
-                self._first_seconds = self._busy_seconds
-            rows = [{name: x[i] for name, x in columns.items() if not math.isnan(x[i])} for i in range(len(self.rng))]
-            self.callbacks.call("on_update", lambda i: dict(rows[i]))
+        columns = self.iteration()
+        self.frames += self.rollout_frames
+        learned = any(name.startswith("update/") for name in columns)
+        if learned and self.updates < 2:
+            self.held.require_seeds_apart()
+        self.updates += learned
+        if self.updates <= 1:
+            self._first_seconds = self._busy_seconds
+        rows = [{name: x[i] for name, x in columns.items() if not math.isnan(x[i])} for i in range(len(self.rng))]
+        if self.callbacks.uses("on_update"):
+            with products_in(for_rollouts(self.execution.precision)):
+                self.callbacks.call("on_update", lambda i: dict(rows[i]))
         return [row | self.callbacks.logged(i) for i, row in enumerate(rows)]
 
     def check(self) -> None:
@@ -181,8 +162,9 @@ class Trainer:
         failure = None
         if self.compiler:
             try:
-                with products_in(self.execution.precision, self.execution.kernels):
-                    self.compiler.check()
+                self.compiler.check()
+                for graph in self.iteration.graphs.values():
+                    graph.check()
             except Miscompiled as error:
                 failure = error
         if failure := self.ranks.share(next(filter(None, self.ranks.gather(failure)), None)):
@@ -193,7 +175,8 @@ class Trainer:
         if self._extra is None or self._extra[0] != self.frames:
             for updater in self.updaters:
                 updater.learner.before_collecting(self.frames)
-            self._extra = self.frames, self.rollout.collect(self._own_rng.fork("extra", self.frames))
+            with products_in(for_rollouts(self.execution.precision)):
+                self._extra = self.frames, self.rollout.collect(self._own_rng.fork("extra", self.frames))
             self.scores.update(self._extra[1])
         return self._extra[1]
 
@@ -249,16 +232,6 @@ class Trainer:
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
         self.validate.close()
-
-    def _learn(self, batch: TensorDict, rng: Random) -> dict[str, Tensor]:
-        """A user's learner may draw from the global generators, so they are seeded for it."""
-        learned: dict[str, Tensor] = {}
-        with global_seed(rng.fork("globals").seeds()[0], rng.device) if self._own_code else contextlib.nullcontext():
-            for updater in self.updaters:
-                updater.learner.check(batch)
-                updater.optimiser.anneal(self.frames)
-                learned |= updater(batch, rng)
-        return learned
 
     def _ending(self) -> list[int]:
         """The running seeds that have reached their end."""

@@ -14,17 +14,15 @@ from torchrl.envs import EnvBase
 
 from marl.envs.game_env import GameEnv
 from marl.errors import UserError
-from marl.kernels import fused
 from marl.nets.policy import NOBODY, Policy
 from marl.randomness import Random, global_state
 from marl.specs.spaces import Data, Key, dotted
 from marl.training.collector import CollectorRollout
 
 if TYPE_CHECKING:
-    from marl.compile.compiler import Compiler, Part
+    from marl.compile.compiler import Compiler
+    from marl.compile.part import Part
 
-ROUNDS_AT_ONCE = 25
-"""The most rounds in one CUDA graph. More take longer to record, and fewer need more launches."""
 LONGEST_CHECK = 1_000
 """The most steps of an episode over which compiled code is compared with eager code."""
 
@@ -45,10 +43,8 @@ class Rollout(Protocol):
         """Returns whether the episodes go on where they were. If not, new ones start."""
 
 
-def make_rollout(
-    env: EnvBase, policy: Policy, steps: int, rng: Random, compiler: "Compiler | None" = None, acting: bool = True
-) -> Rollout:
-    """Start the first episodes. `rng` has one row per seed. `acting` is what most batches will ask for."""
+def make_rollout(env: EnvBase, policy: Policy, steps: int, rng: Random, compiler: "Compiler | None" = None) -> Rollout:
+    """Start the first episodes. `rng` has one row per seed."""
     env.guard.deferred = True
     if not isinstance(env, GameEnv):
         if policy.repeats > 1:
@@ -56,9 +52,7 @@ def make_rollout(
         if compiler and compiler.recorder:
             compiler.leave_eager("rollout", "only the steps of a marl.Game can be recorded as a CUDA graph")
         return CollectorRollout(env, policy, steps, rng)
-    return (
-        CompiledRollout(env, policy, steps, rng, compiler, acting) if compiler else GameRollout(env, policy, steps, rng)
-    )
+    return CompiledRollout(env, policy, steps, rng, compiler) if compiler else GameRollout(env, policy, steps, rng)
 
 
 def _stored(key: Key) -> str:
@@ -109,10 +103,17 @@ class GameRollout:
         self._batch: TensorDict | None = None
         self.policy_seconds = 0.0
 
-    @torch.no_grad()
     def collect(self, rng: Random, acting: bool = True) -> TensorDict:
+        self.begin(rng)
+        return self.play(acting)
+
+    def begin(self, rng: Random) -> None:
+        """The part of `collect` that differs on the host from batch to batch."""
         self.policy.reseed(rng)
-        self._play(self.policy.draw_noise(self.steps, self._lead[1]) if acting else [])
+
+    @torch.no_grad()
+    def play(self, acting: bool) -> TensorDict:
+        self._play(acting)
         if self._batch is None:
             tensors = self._before.tensors | self._after.tensors
             self._batch = TensorDict(
@@ -128,19 +129,29 @@ class GameRollout:
         self._memory = {key: state["memory"][_stored(key)].to(self.env.device) for key in self._memory}
         return True
 
-    def _play(self, noise: list[Tensor]) -> None:
-        env = self.env
+    def _play(self, acting: bool) -> None:
+        env, noise = self.env, self.policy.draw_noise(self.steps, self._lead[1]) if acting else []
+
+        def noise_at(t: int) -> list[Tensor]:
+            return [x[:, t] for x in noise]
+
         with _no_global_draws(env.device):
             seen = env.observe()
             for t in range(0, self.steps, self._round_length):
-                seen, self._memory, done = self._round(env, seen, self._memory, t, noise, self._timed_act)
+                seen, self._memory, done = self._round(env, seen, self._memory, t, noise_at, self._timed_act)
                 # A CPU can look whether any episode ended. A GPU would have to wait for that.
                 if env.device.type != "cpu" or done.any():
                     env.restart(done)
                     seen = env.observe()
 
     def _round(
-        self, env: GameEnv, seen: Data, memory: Data, first: int | Tensor, noise: list[Tensor], act: Callable[..., Data]
+        self,
+        env: GameEnv,
+        seen: Data,
+        memory: Data,
+        first: int | Tensor,
+        noise_at: Callable[[Any], list[Tensor]],
+        act: Callable[..., Data],
     ) -> tuple[Data, Data, Tensor]:
         """Play one step for each turn, from step `first` of the batch.
 
@@ -149,9 +160,9 @@ class GameRollout:
         for i in range(self._round_length):
             t = first + i
             inputs = {key: x.unflatten(0, self._lead) for key, x in seen.items() if key[0] != "state"}
-            step_noise = [x[:, t] if isinstance(t, int) else x.index_select(1, t)[:, 0] for x in noise]
+            noise = noise_at(t)
             turn = self.policy.turns[i] if self.policy.turns else None
-            acted = act(inputs | memory, step_noise, turn if noise else NOBODY)
+            acted = act(inputs | memory, noise, turn if noise else NOBODY)
             memory = {key: acted[key] for key in memory}
             row = seen | {key: x.flatten(0, 1) for key, x in acted.items()}
             row.pop(("success",), None)
@@ -170,49 +181,48 @@ class GameRollout:
 
 
 class CompiledRollout(GameRollout):
-    """Policy, game and storage as one program for a round, which takes no arguments and updates tensors in place.
+    """Policy, game and storage as one program for a round, which takes its number and updates tensors in place.
 
     That cannot be timed in parts, so the policy gets the share of its time that it has in an eager round.
     """
 
-    def __init__(
-        self, env: GameEnv, policy: Policy, steps: int, rng: Random, compiler: "Compiler", acting: bool
-    ) -> None:
+    def __init__(self, env: GameEnv, policy: Policy, steps: int, rng: Random, compiler: "Compiler") -> None:
         super().__init__(env, policy, steps, rng)
-        self._compiler = compiler
-        self._batch_noise = policy.draw_noise(steps, self._lead[1]) if acting else []
+        self._compiler, self._keys, self._parts = compiler, rng.keys.clone(), dict[bool, "Part"]()
         self._carried = self.state_dict()
         self._clock = torch.zeros(1, dtype=torch.int64, device=env.device)
-        self._policy_share = 0.0
+        self.policy_shares: dict[bool, float] = {}
         self._rounds = steps // self._round_length
-        self._at_once = max(n for n in range(1, ROUNDS_AT_ONCE + 1) if self._rounds % n == 0)
 
-    def _play(self, noise: list[Tensor]) -> None:
-        if len(noise) != len(self._batch_noise):
-            return super()._play(noise)
-        for kept, new in zip(self._batch_noise, noise, strict=True):
-            kept.copy_(new)
-        carried = self._carried["env"]
-        if self.env.held()["t"] is not carried["t"]:  # It was stepped or restored since.
+    def begin(self, rng: Random) -> None:
+        super().begin(rng)
+        self._keys.copy_(rng.keys)
+        if self.env.held()["t"] is not self._carried["env"]["t"]:  # It was stepped or restored since.
             self._keep(self.env, self._memory)
-        if not self._program.is_compiled():
-            with fused.switched(False):
-                return super()._play(noise)
+            self._hold_carried()
+
+    def _play(self, acting: bool) -> None:
+        if acting not in self._parts:
+            self._parts[acting] = self._compile(acting)
+        if not self._parts[acting].is_compiled():
+            return super()._play(acting)
         start = time.perf_counter()
-        for _ in range(self._rounds // self._at_once):
-            self._program()
+        self._parts[acting](self._clock, watched=False)
+        self.policy_seconds += self.policy_shares[acting] * (time.perf_counter() - start)
+
+    def _hold_carried(self) -> None:
+        carried = self._carried["env"]
         self.env.hold(carried | {"state": dict(carried["state"])})
         self._memory = {key: self._carried["memory"][_stored(key)] for key in self._memory}
-        self.policy_seconds += self._policy_share * (time.perf_counter() - start)
 
-    @functools.cached_property
-    def _program(self) -> "Part":
+    def _compile(self, acting: bool) -> "Part":
         from marl.compile.errors import NotCompiled
-        from marl.compile.rehearsing import Journal
+        from marl.compile.journal import Journal
         from marl.compile.verifying import Trial
 
         trial = Trial(self._whole_episodes, by_env=True)
-        part = self._compiler.compile("rollout", self._carry_round, (), trial, self._at_once)
+        play = functools.partial(self._carry_round, acting, self.policy.act)
+        part = self._compiler.compile("rollout", play, [self._clock], trial, self._lead[1], self._rounds)
         if part.is_compiled():
             with Journal() as journal:
                 self._env_apart().restart()
@@ -221,8 +231,8 @@ class CompiledRollout(GameRollout):
         if part.is_compiled():
             with part.undone(), _no_global_draws(self.env.device):
                 counted, start = self.policy_seconds, time.perf_counter()
-                self._carry_round(self._timed_act)
-                self._policy_share = (self.policy_seconds - counted) / (time.perf_counter() - start)
+                self._carry_round(acting, self._timed_act, self._clock)
+                self.policy_shares[acting] = (self.policy_seconds - counted) / (time.perf_counter() - start)
                 self.policy_seconds = counted
         return part
 
@@ -234,15 +244,17 @@ class CompiledRollout(GameRollout):
         env.hold(tree_map(torch.clone, self._carried["env"]))
         return env
 
-    def _carry_round(self, act: Callable[..., Data] | None = None) -> list[Tensor]:
+    def _carry_round(self, acting: bool, act: Callable[..., Data], clock: Tensor) -> list[Tensor]:
         env = self._env_apart()
         memory = {key: self._carried["memory"][_stored(key)].clone() for key in self.policy.memories}
-        _, memory, done = self._round(
-            env, env.observe(), memory, self._clock, self._batch_noise, act or self.policy.act
-        )
+
+        def noise_at(t: Tensor) -> list[Tensor]:
+            return self.policy.noise_at(Random(self._keys), t, self._lead[1]) if acting else []
+
+        first = clock * self._round_length
+        _, memory, done = self._round(env, env.observe(), memory, first, noise_at, act)
         env.restart(done)
         self._keep(env, memory)
-        self._clock.add_(self._round_length).remainder_(self.steps)
         return []
 
     def _keep(self, env: GameEnv, memory: Data) -> None:
@@ -261,6 +273,7 @@ class CompiledRollout(GameRollout):
         limit = self.env.game.max_steps
         for step in range(0, LONGEST_CHECK if limit is None else min(int(limit), LONGEST_CHECK), self._round_length):
             columns = slice(step % self.steps, step % self.steps + self._round_length)
+            self._clock.fill_(columns.start // self._round_length)
             yield {dotted(key): x[:, columns] for key, x in stored.items()} | carried
             if (env["episode"] > last_episode).all():
                 return

@@ -1,7 +1,7 @@
 """Gradient steps: for each team of groups, compiled or not, in one process or in several."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from marl.algorithms.auxiliary import StackedLoss
 from marl.algorithms.base import Learner
 from marl.algorithms.plain_networks import stacked_learner
+from marl.compile.handover import handover
 from marl.config.effects import require_effect
 from marl.config.groups import Team, teams_of
 from marl.config.live_keys import LiveKeys
@@ -24,10 +25,11 @@ from marl.nets.policy import Policy
 from marl.notices import log
 from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
+from marl.training.batch_functions import BatchFunction, Table
 from marl.training.optimiser import Optimiser
 
 if TYPE_CHECKING:
-    from marl.compile.compiler import BatchFunction, Compiler
+    from marl.compile.compiler import Compiler
 
 
 def make_updaters(
@@ -115,32 +117,68 @@ class Updater:
                 module.ranks = ranks
         # A whole step is one program, unless ranks must exchange their gradients or the optimiser is torch's.
         self._whole = ranks.size == 1 and optimiser.traceable
-        self._local: BatchFunction = self.whole_step if self._whole else self._differentiate
-        if compiler:
-            part = "gradient step" + f" of {name}" * bool(name)
-            self._local = compiler.on_batches(part, self._local, optimiser.gradients_by_weight)
-            learner.compile(compiler)
-            if not optimiser.traceable:
-                compiler.leave_eager("optimiser" + f" of {name}" * bool(name), "only the built-in Adam is compiled")
+        self._compiler, suffix = compiler, f" of {name}" * bool(name)
+        local = self.whole_step if self._whole else self._differentiate
+        self._step = BatchFunction(
+            compiler,
+            f"gradient step{suffix}",
+            lambda drawn: Table.of(local(drawn)),
+            False,
+            optimiser.gradients_by_weight,
+        )
+        if compiler and not optimiser.traceable:
+            compiler.leave_eager(f"optimiser{suffix}", "only the built-in Adam is compiled")
+        self._keys = torch.zeros(learner.policy.stack, dtype=torch.int64, device=optimiser.steps.device)
+        self._allocated = False
+        self.expect_batches(in_place=False)
 
-    def __call__(self, batch: TensorDict, rng: Random) -> dict[str, Tensor]:
-        """One gradient step for each minibatch. Returns the mean of each term of the loss."""
+    def expect_batches(self, in_place: bool) -> None:
+        """Say whether every batch will be the same TensorDict of the same tensors."""
+        self._in_place = in_place
+        self._at_once = self.learner.draws_at_once and self.ranks.size == 1 and self._compiler is not None
+        compiler, suffix = self._compiler if self._at_once else None, f" of {self.name}" * bool(self.name)
+        self._draw = BatchFunction(
+            compiler, f"preparation of a batch{suffix}", self._minibatches, in_place, self.learner.prepared
+        )
+        normalising = compiler if self.learner.normalises else None
+        self._normalise = BatchFunction(normalising, f"normaliser{suffix}", self.learner.update_normaliser, in_place)
+
+    @property
+    def is_all_parts(self) -> bool:
+        """Whether `update` does nothing but call the compiler's parts and gather their results."""
+        return self._at_once and self._whole
+
+    def begin(self, rng: Random, frames: int) -> None:
+        """Set the random numbers and the learning rates of the next `update`."""
+        self.optimiser.anneal(frames)
+        self._keys.copy_((rng.fork(self.name) if self.name else rng).keys)
+
+    def update(self, batch: TensorDict) -> Table | None:
+        """Take a gradient step for each minibatch. Return the mean of each term of the loss, if there was one."""
         history, prefix = defaultdict(list), "update/" + f"{self.name}/" * bool(self.name)
+        if self._at_once and not self._allocated:
+            self._allocated = True
+            self.learner.allocate(batch if self._in_place else batch.clone(), Random(self._keys))
         if self.learner.normalises_first:
-            self.learner.update_normaliser(batch)
-        for drawn in self.learner.minibatches(batch, rng.fork(self.name) if self.name else rng):
-            terms = self._local(drawn)
+            self._normalise(batch)
+        for drawn in self._draw(batch):
+            terms = self._step(drawn, watched=not (history and self.is_all_parts))
             if not self._whole:
-                terms = self._apply(self._averaged(terms))
-            for name, value in terms.items():
-                history[name].append(value)
+                terms = Table.of(self._apply(self._averaged(terms.columns())))
+            history[terms.names].append(terms.values.clone())
         # Only now, so that the update starts from the very policy that collected the batch.
         if not self.learner.normalises_first:
-            self.learner.update_normaliser(batch)
-        return {prefix + name: torch.stack(values).mean(0) for name, values in history.items()}
+            self._normalise(batch)
+        means = _means(history) if history else None
+        return means and Table(tuple(prefix + name for name in means.names), means.values)
+
+    def _minibatches(self, batch: Any) -> Iterable[TensorDictBase]:
+        return self.learner.minibatches(batch, Random(self._keys))
 
     def whole_step(self, drawn: TensorDictBase) -> dict[str, Tensor]:
-        return self._apply(self._differentiate(drawn))
+        terms = self._differentiate(drawn)
+        handover()
+        return self._apply(terms)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"learner": self.learner.state_dict(), "optimiser": self.optimiser.state_dict()}
@@ -182,3 +220,12 @@ class Updater:
         norms = self.optimiser.step()
         self.learner.after_step()
         return dict(terms) | norms
+
+
+def _means(history: Mapping[tuple[str, ...], list[Tensor]]) -> Table:
+    """Average each term over the steps that gave it."""
+    (names, steps), *others = history.items()
+    if not others:
+        return Table(names, torch.stack(steps).mean(0) if len(steps) > 1 else steps[0])
+    rows = [pair for names, steps in history.items() for step in steps for pair in zip(names, step, strict=True)]
+    return Table.of({name: torch.stack([x for own, x in rows if own == name]).mean(0) for name in dict(rows)})

@@ -14,8 +14,8 @@ import sys
 import torch
 from torch.nn import functional
 
-from marl.compile.cpu.program import Program
-from marl.compile.tracing import trace
+from marl.compile.target import Target
+from tests.support.programs import compiled
 
 DTYPES = [torch.float32] * 6 + [torch.int64] * 3 + [torch.bool] * 2
 DTYPES += [torch.uint8, torch.int8, torch.int16, torch.int32, torch.float64]
@@ -268,7 +268,14 @@ def sums_exactly(x):
 
 
 def compile_for_the_cpu(function, inputs):
-    return Program(trace(function, inputs, torch.device("cpu")), inputs)
+    return compiled(function, *inputs)
+
+
+def compile_for_a_gpu(function, inputs):
+    """The sizes are drawn too. They only divide the work, so any must give the same results."""
+    rng = random.Random(sum(x.numel() for x in inputs))
+    target = Target(True, rng.choice([1, 1, 2, 3]), rng.choice([2, 4, 6, 16]), acting=rng.random() < 0.5)
+    return compiled(function, *inputs, target=target)
 
 
 def disagreements(seeds, compile=compile_for_the_cpu):
@@ -312,7 +319,8 @@ def failures(first, count, compile=compile_for_the_cpu):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    failed = [print(*failure, flush=True) for failure in failures(first, count)]
+    first, count = map(int, sys.argv[1:3])
+    compile = compile_for_a_gpu if sys.argv[3:] == ["gpu"] else compile_for_the_cpu
+    failed = [print(*failure, flush=True) for failure in failures(first, count, compile)]
     print(f"{count - len(failed)} of {count} programs agree with eager torch.")
     sys.exit(bool(failed))

@@ -9,6 +9,7 @@ from marl.compile.errors import NotCompiled
 from marl.compile.tracing import trace
 from marl.compile.verifying import Trial, verify
 from tests.compile.cases import Branching
+from tests.support.programs import Interpreted
 from tests.support.shortcuts import assert_identical_runs
 
 CPU = torch.device("cpu")
@@ -105,27 +106,24 @@ def plant(monkeypatch):
     """Compile to the trace itself, after `fault` has changed its graph, or has wrapped it in a function."""
     monkeypatch.setattr("marl.launch.execution.missing_compiler", lambda: None)
     monkeypatch.setattr("marl.launch.execution.STEPS_THAT_PAY", 0)
-    monkeypatch.setattr("marl.launch.execution._kernels", lambda device, precision: False)
 
     def plant(fault):
-        def build(traced, *_):
-            faulty = fault(traced)
-            traced.graph.recompile()
-            return faulty or traced
+        def program(compiler, traced, *_, counted):
+            return Interpreted(fault(traced) or traced, counted)
 
-        monkeypatch.setattr("marl.compile.compiler.build", build)
+        monkeypatch.setattr("marl.compile.compiler.Compiler.program", program)
 
     return plant
 
 
 def wrong_integer(traced):
-    for node in traced.graph.graph.nodes:
+    for node in traced.graph.nodes:
         node.args = tuple(1235 if isinstance(x, int) and x == 1234 else x for x in node.args)
 
 
 def wrong_gradient(traced):
     """Of the first layer alone. Adam's step would hardly show it."""
-    graph = traced.graph.graph
+    graph = traced.graph
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default)[-1:]:
         with graph.inserting_before(node):
             node.update_arg(0, graph.call_function(torch.ops.aten.mul.Tensor, (node.args[0], 1.01)))
@@ -139,7 +137,7 @@ def lost_step(traced):
         weight.copy_(before)
         return results
 
-    return function if any("tanh_backward" in str(node.target) for node in traced.graph.graph.nodes) else None
+    return function if any("tanh_backward" in str(node.target) for node in traced.graph.nodes) else None
 
 
 SMALL = {"model.hidden": [8], "model.activation": "tanh"}

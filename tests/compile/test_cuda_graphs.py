@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import marl
+from experiments.gpu import graphs
 from marl.algorithms.ppo import MAPPO, PPOLearner
 from marl.compile.capturing import Graph
 from marl.compile.compiler import Compiler
@@ -22,7 +23,7 @@ from marl.games.spread import Spread
 from marl.randomness import Random
 from marl.stopwatch import Stopwatch
 from tests.compile.cases import CASES, Branching, Counting, Curriculum, Own, Scheduled
-from tests.support import graphs, probes
+from tests.support import probes
 from tests.support.shortcuts import assert_identical_runs, trainer
 
 GRAPHS = Execution(cuda_graphs=True)
@@ -35,7 +36,6 @@ def device(request, monkeypatch):
         return "cuda:0"
     monkeypatch.setattr("marl.compile.compiler.Recorder", lambda device: graphs.record)
     monkeypatch.setattr("marl.launch.execution._cuda_graphs", lambda config, device: config.compile is not False)
-    monkeypatch.setattr("marl.launch.execution._kernels", lambda device, precision: False)
     return "cpu"
 
 
@@ -57,8 +57,8 @@ def test_a_run_of_graphs_equals_an_eager_one(name, device):
 
 
 @pytest.mark.slow
-def test_graphs_are_the_default_need_no_inductor_and_resume_exactly(brief, device, monkeypatch, capsys):
-    monkeypatch.setattr("marl.compile.compiler.build", None)
+def test_a_short_run_takes_plain_graphs_which_need_no_compiler_and_resume_exactly(brief, device, monkeypatch, capsys):
+    monkeypatch.setattr("marl.compile.compiler.Compiler.program", None)
     whole = brief(device=device, frames=128)
     assert "CUDA graphs: true" in capsys.readouterr().err
     assert [whole.summary[key] for key in ("cuda_graphs", "compile", "eager_parts")] == [True, False, {}]
@@ -164,12 +164,12 @@ def test_a_constant_that_was_overwritten_since_the_recording_is_noticed_before_a
         compiler.check()
 
 
-def test_a_graph_takes_new_inputs_repeats_and_gives_results_that_last(device):
+def test_a_graph_takes_new_inputs_and_gives_results_that_last(device):
     total, x = torch.zeros(3, device=device), torch.ones(3, device=device)
-    add = compiler_on(device).compile("sum", lambda x: [total.add_(x).clone(), x > 1], [x], times=2)
+    add = compiler_on(device).compile("sum", lambda x: [total.add_(x).clone(), x > 1], [x])
     assert not total.any()
     first, second = add(x), add(3 * x)
-    assert [own.tolist() for own in (*first, *second)] == [[2] * 3, [False] * 3, [8] * 3, [True] * 3]
+    assert [own.tolist() for own in (*first, *second)] == [[1] * 3, [False] * 3, [4] * 3, [True] * 3]
 
 
 def test_a_graph_draws_from_torchs_generator_as_its_code_does(device):
@@ -185,7 +185,7 @@ def test_a_graph_draws_from_torchs_generator_as_its_code_does(device):
 
 
 def operations(traced):
-    return [node.target.__name__.split(".")[0] for node in traced.graph.graph.nodes if node.op == "call_function"]
+    return [node.target.__name__.split(".")[0] for node in traced.graph.nodes if node.op == "call_function"]
 
 
 def test_constants_and_repeats_are_dropped_unless_something_writes_to_them():
@@ -196,18 +196,18 @@ def test_constants_and_repeats_are_dropped_unless_something_writes_to_them():
         return [x.sin() + x.sin() * torch.arange(3).cos(), count.add_(x), before, copy[0].exp()]
 
     x = torch.rand(3)
-    traced = simplified(trace(function, [x], x.device, fused=False), fused=False)
+    traced = simplified(trace(function, [x], x.device))
     assert [operations(traced).count(name) for name in ("sin", "cos", "zeros", "exp")] == [1, 0, 1, 2]
     for _ in range(2):
-        torch.testing.assert_close(list(traced.graph(*traced.captured, x)), function(x))
+        torch.testing.assert_close(list(traced(x)), function(x))
 
 
 def test_literals_move_to_the_device_once_but_a_tensor_kept_on_the_host_is_refused():
     x, kept = torch.ones(2, device=META), torch.tensor(2.0)
-    literal = trace(lambda x: [torch.tensor([1.0, 2.0]).to(META).add_(x)], [x], META, fused=False)
-    assert not any(node.meta.get("on_host") and node.users for node in simplified(literal, False).graph.graph.nodes)
+    literal = trace(lambda x: [torch.tensor([1.0, 2.0]).to(META).add_(x)], [x], META)
+    assert not any(node.meta.get("on_host") and node.users for node in simplified(literal).graph.nodes)
     with pytest.raises(NotCompiled, match="a tensor on the CPU"):
-        simplified(trace(lambda x: [x * kept], [x], META, fused=False), fused=False)
+        simplified(trace(lambda x: [x * kept], [x], META))
 
 
 class Waits(TorchDispatchMode):
@@ -235,7 +235,7 @@ def test_no_literal_is_copied_to_the_device_by_a_graph():
         return [x.where(x > 0, four) * four]
 
     inputs = torch.ones(3, 3, device=META), torch.ones(2, dtype=torch.int64, device=META)
-    traced = simplified(trace(function, inputs, META, fused=False), fused=False)
+    traced = simplified(trace(function, inputs, META))
     with Waits() as waits:
         traced(*inputs)
     assert waits.found == []
@@ -305,35 +305,3 @@ def test_an_iteration_waits_for_the_gpu_once():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert len([wait for wait in waits if "called a synchronizing" in str(wait.message)]) == 1
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["mappo", "maddpg", "gumbel"])
-def test_fused_graphs_give_the_eager_result_but_for_rounding(name):
-    task, algo, model, config = CASES[name]
-    eager = trainer(task, algo, model, (0, 1), device="cuda:0", **config)
-    fused = trainer(task, algo, model, (0, 1), device="cuda:0", execution=Execution(True, cuda_graphs=True), **config)
-    for _ in range(4):
-        for ours, theirs in zip(fused.iterate(), eager.iterate(), strict=True):
-            assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-5)
-    assert fused.compiler.eager == {}
-    torch.testing.assert_close(fused.state_dict(), eager.state_dict(), rtol=1e-3, atol=2e-4)
-
-
-@pytest.mark.cuda
-def test_a_fused_run_is_cached_and_resumes_exactly(brief, monkeypatch):
-    whole = brief("matrix", "reinforce", device="cuda", frames=128, compile=True)
-    monkeypatch.setattr("torch._inductor.compile_fx.fx_codegen_and_compile", None)
-    half = brief("matrix", "reinforce", device="cuda", compile=True)
-    assert_identical_runs(whole, marl.resume(half, frames=128))
-
-
-@pytest.mark.slow
-def test_kernels_that_fail_at_their_first_call_are_a_failure_to_compile(brief, device, monkeypatch):
-    def kernels(*inputs):
-        raise RuntimeError("no kernel image")
-
-    monkeypatch.setattr("marl.launch.execution.missing_compiler", lambda: None)
-    monkeypatch.setattr("marl.compile.compiler.build", lambda *_: kernels)
-    with pytest.raises(marl.UserError, match=r"rollout cannot be compiled: the compiler failed \(no kernel image\)"):
-        brief(device=device, compile=True)

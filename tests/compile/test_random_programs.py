@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from marl.kernels.toolchain import kernels
-from tests.compile.random_programs import compile_for_the_cpu, failures
+from tests.compile.random_programs import compile_for_a_gpu, compile_for_the_cpu, failures
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,6 +34,12 @@ def test_they_agree_with_eager_torch(compiler, first, count, monkeypatch):
 
 
 @needs("g++")
+@pytest.mark.parametrize(("first", "count"), [(3000, 20), pytest.param(3020, 200, marks=pytest.mark.slow)])
+def test_so_does_their_cuda_source(first, count):
+    assert list(failures(first, count, compile_for_a_gpu)) == []
+
+
+@needs("g++")
 def test_a_wrong_result_is_reported():
     def one_short(function, inputs):
         program = compile_for_the_cpu(function, inputs)
@@ -51,7 +57,12 @@ def test_programs_and_kernels_pass_the_address_and_undefined_behaviour_sanitiser
         "ASAN_OPTIONS": "detect_leaks=0",
         "CXX": "g++ -fsanitize=address,undefined -fno-sanitize-recover=all",
     }
-    for arguments in (["tests.compile.random_programs", "2000", "100"], ["pytest", "-q", "tests/nets/test_kernels.py"]):
+    programs, layers = ["tests.compile.random_programs", "2000"], "tests/compile/test_layers.py"
+    for arguments in (
+        [*programs, "100"],
+        [*programs, "40", "gpu"],
+        ["pytest", "-q", "--all", layers, "-k", "odd_shapes"],
+    ):
         done = subprocess.run(
             [sys.executable, "-m", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
         )

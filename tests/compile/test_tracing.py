@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import marl
 from marl.algorithms.ppo import PPOLearner
-from marl.compile import rewrites
+from marl.compile import decompositions
 from marl.config.execution import Execution
 from tests.compile.cases import CASES, Branching, Counting, Curriculum, Own, Scheduled
 from tests.support import probes
@@ -35,7 +35,7 @@ def test_a_compiled_run_equals_an_eager_one_and_never_waits_for_the_host(name):
     """Schedules move, episodes end and a listener is replaced within these iterations."""
     task, algo, model, config = CASES[name]
     eager = trainer(task, algo, model, (0, 1), **config)
-    traced = trainer(task, algo, model, (0, 1), execution=Execution(compile=True, kernels=True), compile=True, **config)
+    traced = trainer(task, algo, model, (0, 1), execution=Execution(compile=True), compile=True, **config)
     for _ in range(4):
         for ours, theirs in zip(traced.iterate(), eager.iterate(), strict=True):
             assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-5)
@@ -94,8 +94,9 @@ def test_own_code_without_such_values_is_compiled(brief, interpreted):
 @pytest.mark.parametrize("dim", [0, -1])
 def test_a_one_hot_by_comparison_is_the_scatter_that_it_replaces(dim, dtype):
     x, index = torch.zeros(4, 4, dtype=dtype), torch.tensor([3, 0, 0, 2]).unsqueeze(dim)
-    torch.testing.assert_close(rewrites.scatter(x, dim, index, 1), x.scatter(dim, index, 1))
-    assert rewrites.scatter(x, dim, index.expand(4, 4), 1) is NotImplemented
+    torch.testing.assert_close(decompositions.scatter(x, dim, index, 1), x.scatter(dim, index, 1))
+    wide = index.expand(4, 4)
+    torch.testing.assert_close(decompositions.scatter(x, dim, wide, 1), x.scatter(dim, wide, 1))
 
 
 @pytest.mark.slow

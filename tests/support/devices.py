@@ -130,7 +130,7 @@ GAMES = {
             "groups.speaker.algo.lr": 0.01,
             "algo.positive_listening": 0.1,
         }
-        | {"schedules": {"task.noise": _FALLING, "algo.lr": _FALLING}},
+        | {"schedules": {"task.noise": _FALLING, "algo.entropy": _FALLING}},
     ),
     "traffic_junction": ("traffic_junction", "mappo", _SHORT | _models(memory_size=4, drop=0.2) | {"model": "tarmac"}),
     "predator_prey": ("predator_prey", "ippo", _SHORT | _models(memory_size=4, vocab_size=3) | {"model": "ic3net"}),

@@ -17,8 +17,14 @@ def trainer(task, algo, model=None, seeds=(0,), num_envs=8, device="cpu", execut
     )
     config.seeds = seeds
     run = Trainer(list(config.members().values()), torch.device(device), execution or Execution())
-    run.update = run.updaters[0]
-    run.learner, run.optimiser = run.update.learner, run.update.optimiser
+    run.updater = updater = run.updaters[0]
+    run.learner, run.optimiser = updater.learner, updater.optimiser
+
+    def update(batch, rng):
+        updater.begin(rng, run.frames)
+        return table.columns() if (table := updater.update(batch)) else {}
+
+    run.update = update
     return run
 
 

@@ -1,4 +1,4 @@
-"""Machine code for a CPU does what torch's own operations do."""
+"""The code of both targets does what torch's own operations do."""
 
 import functools
 import itertools
@@ -7,35 +7,40 @@ import pytest
 import torch
 from torch.nn import functional
 
-from marl.compile.cpu.program import Program
-from marl.compile.cpu.steps import Kernel, TorchCall
+from marl.compile.cpu.loops import Native
 from marl.compile.errors import Fault, NotCompiled
-from marl.compile.tracing import trace
+from marl.compile.lowering.steps import TorchCall
 from marl.kernels.toolchain import missing_compiler
+from tests.support import programs
 
 pytestmark = pytest.mark.skipif(bool(missing_compiler()), reason="needs a C++ compiler")
-CPU = torch.device("cpu")
 EDGES = torch.tensor([0.0, -0.0, 1, -1, 0.5, 3, -7.5, 1e-42, 1e-20, 88, -95, 1e30, torch.inf, -torch.inf, torch.nan])
 
 
-def compiled(function, *inputs):
-    return Program(trace(function, inputs, CPU), inputs)
+@pytest.fixture(params=[programs.CPU, programs.SIMULATED], ids=["cpu", "gpu"])
+def compiled(request):
+    return functools.partial(programs.compiled, target=request.param)
 
 
-def assert_same(function, *inputs, rtol=1e-5, atol=1e-5, in_torch=()):
-    """The results and the inputs afterwards, and that only the operations `in_torch` were left to torch."""
-    program, ours, theirs = compiled(function, *inputs), [x.clone() for x in inputs], [x.clone() for x in inputs]
-    got, wanted = [*program(*ours), *ours], [*function(*theirs), *theirs]
-    torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
-    left = {step.operation.overloadpacket.__name__ for step in program.steps if isinstance(step, TorchCall)}
-    assert in_torch is None or left == set(in_torch)
+@pytest.fixture
+def assert_same(compiled):
+    def check(function, *inputs, rtol=1e-5, atol=1e-5, in_torch=()):
+        """The results and the inputs afterwards, and that only the operations `in_torch` were left to torch."""
+        program, ours, theirs = compiled(function, *inputs), [x.clone() for x in inputs], [x.clone() for x in inputs]
+        got, wanted = [*program(*ours), *ours], [*function(*theirs), *theirs]
+        torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
+        steps = program.each_round if program.target.gpu else program.steps
+        left = {step.operation.overloadpacket.__name__ for step in steps if isinstance(step, TorchCall)}
+        assert in_torch is None or left == set(in_torch)
+
+    return check
 
 
 def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def test_functions_are_right_to_the_last_bits_and_at_the_edges():
+def test_functions_are_right_to_the_last_bits_and_at_the_edges(compiled):
     sizes = torch.logspace(-44, 38, 20_001)
     x = torch.cat([torch.linspace(-110, 110, 100_001), torch.linspace(-2, 2, 40_001), sizes, -sizes, EDGES])
     functions = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sigmoid, torch.sqrt]
@@ -46,7 +51,7 @@ def test_functions_are_right_to_the_last_bits_and_at_the_edges():
 
 
 @pytest.mark.slow
-def test_arithmetic_on_reals_treats_nan_and_infinities_as_torch_does():
+def test_arithmetic_on_reals_treats_nan_and_infinities_as_torch_does(assert_same):
     def function(a, b):
         results = [a + b, torch.add(a, b, alpha=2), torch.sub(a, 3, alpha=2), 2 - a, a * b, a / b, 1 / a, -a, a.abs()]
         results += [a.sign(), a.relu(), a.maximum(b), a.minimum(b), a.clamp(-1, 2), a.clamp(max=b), a.clamp_min(0.5)]
@@ -60,7 +65,7 @@ def test_arithmetic_on_reals_treats_nan_and_infinities_as_torch_does():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8, torch.int8])
-def test_integers_wrap_round_down_and_are_promoted_as_in_torch(dtype):
+def test_integers_wrap_round_down_and_are_promoted_as_in_torch(assert_same, dtype):
     def function(a, b):
         flag = a > b
         results = [a * b * 77, a - b, a // b, a % b, a % 3, a.div(b, rounding_mode="floor"), a / b, a * 0.5, a < 0.5]
@@ -74,7 +79,7 @@ def test_integers_wrap_round_down_and_are_promoted_as_in_torch(dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 1, 5), (37, 21, 2), (2, 300, 70)])
-def test_reductions_along_any_dimensions(shape):
+def test_reductions_along_any_dimensions(assert_same, shape):
     def function(x):
         sets = [dims for n in (1, 2, 3) for dims in itertools.combinations(range(3), n)]
         results = [x.sum(dims) for dims in sets] + [x.permute(2, 0, 1).exp().mean((0, 2), keepdim=True), x.norm(dim=1)]
@@ -86,13 +91,13 @@ def test_reductions_along_any_dimensions(shape):
     assert_same(function, normal(*shape), rtol=1e-4, atol=1e-4)
 
 
-def test_a_long_sum_loses_no_more_than_torchs():
+def test_a_long_sum_loses_no_more_than_torchs(assert_same):
     x = torch.full((2**21, 2), 0.1)
     assert_same(lambda x: [x.sum(), x.sum(0)], x, rtol=1e-6)
 
 
 @pytest.mark.slow
-def test_indexing_reads_and_writes_what_torchs_does():
+def test_indexing_reads_and_writes_what_torchs_does(assert_same):
     def function(x, i, j):
         each = j[:, None, :].expand(2, 5, 3)
         reads = [x[i], x[:, j], x[i, :, i], x[:, i[:, None], i], x[-1 - i], x.index_select(2, i), x.gather(1, each)]
@@ -112,7 +117,7 @@ def test_indexing_reads_and_writes_what_torchs_does():
 
 
 @pytest.mark.parametrize("index", [4, -5, 2**40])
-def test_an_index_out_of_range_and_a_division_by_zero_are_errors(index):
+def test_an_index_out_of_range_and_a_division_by_zero_are_errors(compiled, index):
     x, fine = normal(4, 3), torch.tensor([1, -4])
     program = compiled(lambda x, i, j, k: [x[i], x.index_put((j,), x[0]), 7 % k], x, fine, fine, fine)
     for place, bad in enumerate([index, index, 0]):
@@ -122,7 +127,7 @@ def test_an_index_out_of_range_and_a_division_by_zero_are_errors(index):
 
 
 @pytest.mark.slow
-def test_matrix_products_of_odd_shapes_and_any_strides():
+def test_matrix_products_of_odd_shapes_and_any_strides(assert_same):
     sizes = [
         (1, 1, 9, 17),
         (2, 11, 5, 33),
@@ -142,7 +147,7 @@ def test_matrix_products_of_odd_shapes_and_any_strides():
 
 
 @pytest.mark.slow
-def test_torchs_layers_and_their_gradients():
+def test_torchs_layers_and_their_gradients(assert_same):
     torch.manual_seed(0)
     attention = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, activation="gelu", batch_first=True)
     layers = torch.nn.Sequential(
@@ -157,25 +162,50 @@ def test_torchs_layers_and_their_gradients():
     assert_same(function, torch.arange(30).view(6, 5) % 9, atol=1e-4, in_torch=None)
 
 
-def test_other_operations_and_dtypes_are_left_to_torch():
+def test_other_operations_and_dtypes_are_left_to_torch(assert_same):
     def function(x):
-        low, order = (x * 2).bfloat16(), x.mT.sort().indices
+        low, order = (x * 2).half(), x.mT.topk(2).indices
         return [
             torch.cat([low, low]).mT.reshape(-1).float() + 1,
             order + 1,
-            x.clone().sin_().sum(0),
+            x.clone().tan_().sum(0),
             x.view(torch.int32),
         ]
 
-    assert_same(function, normal(3, 4), in_torch=["_to_copy", "cat", "clone", "sort", "sin_"])
+    assert_same(function, normal(3, 4), in_torch=["_to_copy", "cat", "clone", "topk", "tan_"])
 
 
-def test_a_view_by_raw_strides_is_refused():
+@pytest.mark.slow
+def test_rearrangements_and_searches_are_loops(assert_same):
+    def function(x, i):
+        tied = (2 * x).round().masked_fill(x > 1.5, torch.nan)
+        results = [x.flip(0, 2), x.roll((1, -7), (1, 2)), *tied.sort(1, stable=True), *i.sort(descending=True), *x.max(1)]
+        results += [
+            *tied.sort(dim=2, descending=True, stable=True),
+            torch.searchsorted(i.sort().values, i - 1),
+            x.tril(1),
+        ]
+        results += [functional.pad(x, (2, -1, -1, 0)), x.var(1), x.std(), (x > 0).any(), (x[:0] > 0).all(), x.sin()]
+        return [*results, x.atan2(x.cos()), x.erf(), (x / 9).erfinv(), x % 0.3, x.bfloat16(), i.float().cumsum(1)]
+
+    assert_same(function, normal(4, 5, 6), torch.tensor([[4, 3, 1, 9], [0, 7, 2, 5]]))
+
+
+def test_a_view_that_is_updated_in_place_is_differentiated(assert_same):
+    def function(x):
+        y = x.requires_grad_() * 2
+        y[:, 1].tanh_()
+        return torch.autograd.grad(y.square().sum(), x)
+
+    assert_same(lambda x: function(x.clone()), normal(4, 3))
+
+
+def test_a_view_by_raw_strides_is_refused(compiled):
     with pytest.raises(NotCompiled, match="as_strided"):
         compiled(lambda x: [(x.mT + 1).as_strided((2, 2), (1, 1))], normal(3, 3))
 
 
-def test_a_captured_tensor_is_followed_through_its_other_views_and_after_its_memory_has_moved():
+def test_a_captured_tensor_is_followed_through_its_other_views_and_after_its_memory_has_moved(compiled):
     whole = torch.zeros(4)
     half = whole[2:]
 
@@ -196,22 +226,22 @@ def test_other_real_numbers_give_the_same_source_and_their_own_results():
         return [(x * rate).clamp(max=1 + rate)]
 
     x = torch.tensor([1.0, 100.0])
-    first, second = (compiled(functools.partial(function, rate), x) for rate in (0.5, 0.25))
+    first, second = (programs.compiled(functools.partial(function, rate), x) for rate in (0.5, 0.25))
     assert [step.code for step in first.steps] == [step.code for step in second.steps]
     assert [first(x)[0].tolist(), second(x)[0].tolist()] == [[0.5, 1.5], [0.25, 1.25]]
 
 
 def test_no_result_depends_on_the_number_of_threads():
     x, results = normal(1001, 333), []
-    program = compiled(lambda x: [x.tanh(), x.sum(1), x.sum(0), x.sum(), x[:, :90] @ x[:90, :50]], x)
-    assert any(isinstance(step, Kernel) and step.length for step in program.steps)
+    program = programs.compiled(lambda x: [x.tanh(), x.sum(1), x.sum(0), x.sum(), x[:, :90] @ x[:90, :50]], x)
+    assert any(isinstance(step, Native) and step.length for step in program.steps)
     for threads in (3, 1):
         torch.set_num_threads(threads)
         results.append(program(x))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_writes_through_out_and_through_undeclared_views_are_kept():
+def test_writes_through_out_and_through_undeclared_views_are_kept(assert_same):
     def function(x, y):
         torch.mul(x * 2, 3, out=y)
         y.add_(1)
@@ -222,7 +252,7 @@ def test_writes_through_out_and_through_undeclared_views_are_kept():
     assert_same(function, normal(4, 3), torch.zeros(4, 3), in_torch=None)
 
 
-def test_what_a_copy_would_get_wrong_is_refused():
+def test_what_a_copy_would_get_wrong_is_refused(compiled):
     kept = torch.ones(4)
     with pytest.raises(NotCompiled, match="also its input"):
         compiled(lambda x: [kept.add_(1) * x], kept[:])
@@ -245,7 +275,7 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_what_raises_an_error_in_torch_is_a_fault_even_if_no_result_shows_it(name):
+def test_what_raises_an_error_in_torch_is_a_fault_even_if_no_result_shows_it(compiled, name):
     x, fine, bad = normal(4, 3), torch.tensor([1, 3]), torch.tensor([1, 4])
     with pytest.raises((IndexError, RuntimeError)):
         FAULTY[name](x, bad)
@@ -255,17 +285,17 @@ def test_what_raises_an_error_in_torch_is_a_fault_even_if_no_result_shows_it(nam
         program(x, bad)
 
 
-def test_a_lookup_by_a_condition_reads_the_table():
+def test_a_lookup_by_a_condition_reads_the_table(assert_same):
     table = torch.tensor([-9.0, 1.0, 5.0])[1:]
     assert_same(lambda x: [table[(x < 0.5).long()], table[(x > 0).int()] * 2], normal(1000))
 
 
-def test_reals_become_small_integers_as_in_torch():
+def test_reals_become_small_integers_as_in_torch(assert_same):
     x = torch.tensor([-1.0, 300.0, -129.5, 70_000.0, 255.9]).repeat(20)
     assert_same(lambda x: [x.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)], x)
 
 
-def test_a_recurrent_layer_of_torchs_own_is_differentiated():
+def test_a_recurrent_layer_of_torchs_own_is_differentiated(assert_same):
     layer = torch.nn.LSTM(3, 16)
     assert_same(
         lambda x: torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters())), normal(2, 5, 3), in_torch=None

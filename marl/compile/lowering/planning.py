@@ -44,6 +44,16 @@ def without_aliases(graph: fx.Graph) -> fx.Graph:
     return copy
 
 
+def assert_each_element(graph: fx.Graph) -> None:
+    """Assert `x` in place of `x.all()`, which would need every env at once."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_async.msg):
+        total = node.all_input_nodes[0]
+        if name_of(total) == "all" and total.next is node:
+            terms = total.all_input_nodes[0]
+            terms = terms.all_input_nodes[0] if terms.target is aten.view.default else terms
+            node.args = terms, *node.args[1:]
+
+
 def unnoticed(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """Those that update a tensor in place, and may as well make a new one, since the old one is not used again."""
     found = set[fx.Node]()

@@ -1,9 +1,8 @@
 """Tensors as expressions for one element, which are computed only when they are stored."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +11,15 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory of a compiled program. Unless it is a given tensor's, it is reused once its last reader has run."""
+    """Memory of a compiled program. Unless it is a given tensor's, it is reused once its last reader has run.
+
+    Attributes:
+        counts_up: whether it holds the integers from 0, and never changes.
+    """
 
     nbytes: int
     storage: torch.UntypedStorage | None = None
+    counts_up: bool = False
 
 
 @dataclass(eq=False)
@@ -25,17 +29,30 @@ class Constant:
 
 
 @dataclass(eq=False)
+class Index:
+    """A number below `size`, by which a load moves `stride` elements."""
+
+    expression: "Expression"
+    size: int
+    stride: int
+
+
+@dataclass(eq=False)
 class Load:
     """An element of a buffer.
 
     Attributes:
         layout: a meta tensor with the element's dtype, strides and offset.
-        shift: a further offset in elements, by which an operation indexes.
+        indices: further offsets, which are known only when the program runs.
     """
 
     buffer: Buffer
     layout: Tensor
-    shift: "Expression | None" = None
+    indices: tuple[Index, ...] = ()
+
+    @property
+    def offset(self) -> int:
+        return int(self.layout.storage_offset())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,7 +64,7 @@ class Load:
         strides = tuple(
             stride * (size > 1) for size, stride in zip(self.layout.shape, self.layout.stride(), strict=True)
         )
-        return self.buffer, self.dtype, self.layout.storage_offset(), strides, self.shift
+        return self.buffer, self.dtype, self.offset, strides, self.indices
 
 
 @dataclass(eq=False)
@@ -63,27 +80,32 @@ class Operation:
 Expression = Constant | Load | Operation
 
 
-def parts(*expressions: Expression) -> Iterator[Expression]:
-    """Every distinct part of the expressions, after the parts that it is made of."""
-    seen: set[Expression] = set()
+ROUND = Operation("round", [], torch.int64, 0)
+"""The number of the current round of a program that runs several."""
 
-    def visit(own: Expression) -> Iterator[Expression]:
-        if own not in seen:
-            seen.add(own)
-            if isinstance(own, Operation):
-                for part in own.arguments:
-                    yield from visit(part)
-            elif isinstance(own, Load) and own.shift:
-                yield from visit(own.shift)
-            yield own
+
+def parts(*expressions: Expression) -> list[Expression]:
+    """Return every distinct part of the expressions, after the parts that it is made of."""
+    found: dict[Expression, None] = {}
+
+    def visit(part: Expression) -> None:
+        if part not in found:
+            if isinstance(part, Operation):
+                for argument in part.arguments:
+                    visit(argument)
+            elif isinstance(part, Load):
+                for index in part.indices:
+                    visit(index.expression)
+            found[part] = None
 
     for expression in expressions:
-        yield from visit(expression)
+        visit(expression)
+    return list(found)
 
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. Every load in its expression has the tensor's own shape."""
+    """A tensor. Every load in its expression has the tensor's part shape."""
 
     expression: Expression
     shape: Sequence[int]
@@ -95,7 +117,7 @@ class Value:
     @property
     def stored(self) -> bool:
         """Whether it is a strided view of a buffer."""
-        return isinstance(self.expression, Load) and not self.expression.shift
+        return isinstance(self.expression, Load) and not self.expression.indices
 
     @property
     def load(self) -> Load:
@@ -104,7 +126,18 @@ class Value:
 
     @property
     def cost(self) -> int:
-        return sum(own.cost for own in parts(self.expression) if isinstance(own, Operation))
+        return sum(part.cost for part in parts(self.expression) if isinstance(part, Operation))
+
+    @property
+    def is_counting(self) -> bool:
+        """Whether it is a little arithmetic on indices and the round, which every loop may as well do for itself."""
+        loads = self.loads()
+        plain = self.uses_the_round or all(x.buffer.counts_up for x in loads)
+        return plain and self.cost <= 12 and not any(x.indices for x in loads)
+
+    @property
+    def uses_the_round(self) -> bool:
+        return ROUND in parts(self.expression)
 
     @property
     def may_fail(self) -> bool:
@@ -115,22 +148,23 @@ class Value:
     def in_short_rows(self) -> bool:
         """Whether a loop over it is long, but cannot fill a vector, as it broadcasts or slices along a short axis."""
         sizes = [size for size in self.shape if size > 1]
-        flat = all(not x.shift and (x.layout.is_contiguous() or not any(x.layout.stride())) for x in self.loads())
+        flat = all(not x.indices and (x.layout.is_contiguous() or not any(x.layout.stride())) for x in self.loads())
         return not flat and math.prod(sizes) >= 256 and sizes[-1] < 16
 
     def loads(self) -> list[Load]:
-        return [own for own in parts(self.expression) if isinstance(own, Load)]
+        return [part for part in parts(self.expression) if isinstance(part, Load)]
 
     def viewed(self, view: Callable[[Tensor], Tensor], shape: Sequence[int]) -> "Value":
         """Apply a view to every load. Raises torch's RuntimeError if the strides of one do not allow that."""
-        done: dict[Expression | None, Expression] = {}
-        for own in parts(self.expression):
-            if isinstance(own, Load):
-                done[own] = Load(own.buffer, view(own.layout), done.get(own.shift))
-            elif isinstance(own, Operation):
-                done[own] = dataclasses.replace(own, arguments=[done[x] for x in own.arguments])
+        done: dict[Expression, Expression] = {}
+        for part in parts(self.expression):
+            if isinstance(part, Load):
+                indices = tuple(Index(done[index.expression], index.size, index.stride) for index in part.indices)
+                done[part] = Load(part.buffer, view(part.layout), indices)
+            elif isinstance(part, Operation) and part.arguments:
+                done[part] = Operation(part.code, [done[x] for x in part.arguments], part.dtype, part.cost)
             else:
-                done[own] = own
+                done[part] = part
         return Value(done[self.expression], shape)
 
 

@@ -9,14 +9,28 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map
 
-from marl.compile import aliases
-from marl.compile.cpu import indexing, loops, planning
-from marl.compile.cpu.elementwise import COSTLY, TYPES, cast, formula
-from marl.compile.cpu.steps import Kernel, TorchCall
-from marl.compile.cpu.values import Buffer, Constant, Expression, Operation, Value, contiguous, in_buffer, parts
+from marl.compile import aliases, layer_ops
 from marl.compile.errors import NotCompiled
-from marl.kernels import ops
+from marl.compile.lowering import indexing, layer_calls, planning
+from marl.compile.lowering.chains import join_layers
+from marl.compile.lowering.elementwise import COSTLY, MOVED, TYPES, cast, formula
+from marl.compile.lowering.steps import KernelCall, Loop, Step, TorchCall
+from marl.compile.lowering.values import (
+    ROUND,
+    Buffer,
+    Constant,
+    Expression,
+    Operation,
+    Value,
+    contiguous,
+    in_buffer,
+    parts,
+)
+from marl.compile.target import Target
 
+REDUCTIONS = ("sum", "cumsum", "amax", "amin", "any", "all", "argmax", "argmin")
+LONGEST_SERIAL = 2048
+"""On a GPU, the most steps of a running sum, a search or a scatter that one thread takes. Torch does longer ones."""
 CHEAP = 1
 """A result of at most this cost is computed again rather than stored."""
 LONGEST = 120
@@ -26,23 +40,37 @@ _WRITES = ("scatter", "scatter_add", "index_copy", "index_add", "index_put")
 
 
 class Lowering:
-    """Attributes:
-    steps: in the order in which they must run.
-    results: the graph's outputs, each stored.
+    """The steps that do what a graph does.
+
+    Args:
+        arguments: a tensor for each of the graph's placeholders, or None for one that holds the number of the round.
+
+    Attributes:
+        steps: in an order in which they can run.
+        results: the graph's outputs, each stored.
     """
 
-    def __init__(self, graph: fx.Graph, arguments: Sequence[Tensor]) -> None:
-        self.steps: list[Kernel | TorchCall] = []
+    def __init__(
+        self, graph: fx.Graph, arguments: Sequence[Tensor | None], device: torch.device, target: Target
+    ) -> None:
+        self.steps: list[Step] = []
+        self.target, self._device = target, device
         self._buffers: dict[int, Buffer] = {}
+        self._layers = layer_calls.LayerCalls(self)
         graph = planning.without_aliases(graph)
+        planning.assert_each_element(graph)
+        join_layers(graph, target)
         self._values: dict[fx.Node, Any] = {}
         for node, x in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
-            self._values[node] = self._given(x)
-            node.meta = {"example": torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")}
+            if x is not None:
+                node.meta = {"example": torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")}
+            self._values[node] = Value(ROUND, (1,)) if x is None else self._given(x)
         self._formulas = {node: own for node in graph.nodes if (own := self._formula(node))}
         self._anew = planning.unnoticed(self._formulas)
         self._in_memory = aliases.overwritten(graph, self._anew)
-        self._in_memory |= {node for node, owner in aliases.owners(graph).items() if owner.op == "placeholder"}
+        given = {node for node, value in self._values.items() if value.stored}
+        self._in_memory |= {node for node, owner in aliases.owners(graph).items() if owner in given}
+        self._layers.note_backward_passes(graph)
         shared = planning.shared(graph, lambda node: node in self._formulas or planning.name_of(node) in _READS)
         last_use = {x: node for node in graph.nodes for x in node.all_input_nodes}
         for node in graph.nodes:
@@ -52,7 +80,7 @@ class Lowering:
                 self._settle(node, node in shared)
                 for done in self._finished | ({node} - last_use.keys()):
                     del self._values[done]
-        self.results = [self._stored(x) for x in tree_leaves(self._arguments(graph.output_node().args))]
+        self.results = [self.stored(x) for x in tree_leaves(self._arguments(graph.output_node().args))]
 
     def _lower(self, node: fx.Node) -> Any:
         name, example = planning.name_of(node), node.meta["example"]
@@ -65,16 +93,21 @@ class Lowering:
             if node in self._anew or not aliases.targets(node):
                 return value
             return self._update(self._values[node.all_input_nodes[0]], value)
-        if node.target in ops.OPERATIONS:
-            return self._kernel(node)
+        if node.target in (layer_ops.MLP, layer_ops.MLP_BACKWARD, layer_ops.RECUR, layer_ops.RECUR_BACKWARD):
+            return self._layers.lower(node, *self._arguments(node.args))
         if name == "_assert_async" and (condition := self._values[node.all_input_nodes[0]]).dtype in TYPES:
             code = Operation("required({0}, bad)", [cast(condition.expression, torch.bool)], torch.bool)
             return self._copy(Value(code, condition.shape))
         if name in ("arange", "eye"):
-            return self._given(node.target(*node.args, **node.kwargs))  # type: ignore[operator]
+            known = node.target(*node.args, **{**node.kwargs, "device": "cpu"})  # type: ignore[operator]
+            value = self._given(known.to(self._device))
+            value.load.buffer.counts_up = known.ndim == 1 and known.equal(
+                torch.arange(len(known), dtype=known.dtype, device="cpu")
+            )
+            return value
         tensors = [x for own in (node, *node.all_input_nodes) for x in tree_leaves(own.meta["example"])]
         lower: Callable[..., Any] | None = {"cat": self._cat, "bmm": self._bmm}.get(name)
-        lower = self._reduce if name in loops.REDUCTIONS else self._index if name in _READS + _WRITES else lower
+        lower = self._reduce if name in REDUCTIONS else self._index if name in _READS + _WRITES else lower
         if lower and all(x.dtype in TYPES and x.numel() for x in tensors[: 1 if name == "cat" else None]):
             given = self._arguments(planning.arguments_of(node))
             if "out" not in given and (result := lower(node, name, given, example)) is not None:
@@ -92,9 +125,9 @@ class Lowering:
                 own = value.stored and self._is_new(node) and _same_strides(value, node.meta["example"])
                 self._values[node] = value if own else self._copy(value, in_buffer(node.meta["example"]))
         elif value.may_fail and not planning.is_read_whole(node, self._formulas):
-            self._stored(value)  # Torch raises its error for an element that nothing reads, too.
-        elif (shared and value.cost > CHEAP) or sum(1 for _ in parts(value.expression)) > LONGEST:
-            self._stored(value)
+            self.stored(value)  # Torch raises its error for an element that nothing reads, too.
+        elif (shared and value.cost > CHEAP and not value.is_counting) or len(parts(value.expression)) > LONGEST:
+            self.stored(value)
 
     def _is_new(self, node: fx.Node) -> bool:
         return node not in self._formulas and planning.name_of(node) not in ("arange", "eye")
@@ -109,16 +142,25 @@ class Lowering:
         ):
             return None
         tensors = [example, *(x.meta["example"] for x in node.all_input_nodes)]
-        if not all(isinstance(x, Tensor) and x.dtype in TYPES for x in tensors):
+        if not all(isinstance(x, Tensor) and x.dtype in TYPES | MOVED for x in tensors):
+            return None
+        if example.dtype in MOVED and name not in ("_to_copy", "clone", "copy"):
+            return None
+        if example.dtype == torch.bool and any(x.dtype in MOVED for x in tensors):
             return None
         if aliases.targets(node) and name not in ("copy", "fill") and any(_wider(x, example) for x in tensors):
             return None  # It computes in the wider dtype.
         return formula(name, given, example.dtype)
 
     def _elementwise(self, node: fx.Node, shape: Sequence[int]) -> Value:
+        given = [self._values[x] for x in node.all_input_nodes]
+        if math.prod(shape) <= self.target.seeds and any(x.uses_the_round for x in given):
+            # No block of envs could store it for the others. What is the same in all rounds is stored before them.
+            for x in (x for x in given if x.cost > CHEAP and not x.uses_the_round):
+                self.stored(x)
         expression = self._formulas[node](lambda x, dtype: self._operand(x, dtype, shape))
         value = Value(expression, shape)
-        if isinstance(expression, Operation) and value.cost >= COSTLY and value.in_short_rows:
+        if not self.target.gpu and isinstance(expression, Operation) and value.cost >= COSTLY and value.in_short_rows:
             # Functions such as exp get a loop of their own, over contiguous numbers.
             operands = [Value(x, shape) for x in expression.arguments]
             for x in operands:
@@ -135,8 +177,8 @@ class Lowering:
     def _broadcast(self, value: Value, shape: Sequence[int]) -> Value:
         if tuple(value.shape) == tuple(shape):
             return value
-        if math.prod(shape) > math.prod(value.shape) and value.cost > CHEAP:
-            self._stored(value)
+        if math.prod(shape) > math.prod(value.shape) and value.cost > CHEAP and not value.is_counting:
+            self.stored(value)
         return value.viewed(lambda x: x.expand(shape), shape)
 
     def _view(self, node: fx.Node) -> Any:
@@ -151,12 +193,12 @@ class Lowering:
             if aliases.targets(node) or name == "_unsafe_view":
                 operation = getattr(torch.ops.aten, "view" if name == "_unsafe_view" else name)
             if example.dtype != value.dtype:
-                if node in self._in_memory and not self._stored(value).load.layout.is_contiguous():
+                if node in self._in_memory and not self.stored(value).load.layout.is_contiguous():
                     raise NotCompiled("it views a strided tensor as another dtype")
-                value = self._contiguous(value)
+                value = self.contiguous(value)
             return self._viewed(value, lambda x: operation(x, *rest, **node.kwargs), example.shape, node)
         if value.cost > CHEAP:
-            self._stored(value)
+            self.stored(value)
         pieces = {x.layout: node.target(x.layout, *rest, **node.kwargs) for x in value.loads()}  # type: ignore[operator]
         return [value.viewed(lambda x, i=i: pieces[x][i], own.shape) for i, own in enumerate(example)]
 
@@ -179,19 +221,34 @@ class Lowering:
         return result
 
     def _bmm(self, node: fx.Node, name: str, given: dict[str, Any], example: Tensor) -> Value | None:
-        a, b = given["self"], given["mat2"]
-        if example.dtype != torch.float32 or min(b.shape[1], a.shape[1]) * b.shape[2] > 2**16:
-            return None  # BLAS is faster on large matrices.
-        result = contiguous(example.shape, example.dtype)
-        words = [own for x in map(self._stored, (a, b)) for own in (x.load, *x.load.layout.stride())]
-        self.steps.append(Kernel("bmm", [*words, result.load, *result.shape, a.shape[2]]))
+        return self.product(given["self"], given["mat2"]) if example.dtype == torch.float32 else None
+
+    def product(self, a: Value, b: Value) -> Value | None:
+        """Return the matrix product of `a[member, row, inner]` and `b`, unless BLAS would be faster."""
+        (members, rows, inner), columns = a.shape, b.shape[2]
+        result = contiguous((members, rows, columns), torch.float32)
+        small = self.target.acting and inner <= 1024 and inner * columns <= (2**16 if self.target.gpu else 2**11)
+        if not self.target.gpu and not small:
+            if min(inner, rows) * columns > 2**16:
+                return None
+            self.steps.append(KernelCall("bmm", (), (), [self.stored(a), self.stored(b), result], [result]))
+            return result
+        if not (small or members * rows * inner * columns <= 2**24 or (rows * columns <= 1024 and inner <= 256)):
+            return None
+        shape = members, rows, columns, inner
+        left = self.stored(a).viewed(lambda x: x[:, :, None].expand(shape), shape)
+        right = self.stored(b).viewed(lambda x: x.mT[:, None].expand(shape), shape)
+        terms = Value(Operation("{0} * {1}", [left.expression, right.expression], torch.float32), shape)
+        self.steps.append(Loop.storing(terms, result.viewed(lambda x: x[..., None].expand(shape), shape), "dot", [3]))
         return result
 
-    def _kernel(self, node: fx.Node) -> list[Value]:
-        arguments = tree_map(lambda x: self._contiguous(x) if isinstance(x, Value) else x, self._arguments(node.args))
-        results = [contiguous(x.shape, x.dtype) for x in node.meta["example"]]
-        self.steps.append(Kernel(ops.OPERATIONS[node.target], [*ops.words([*arguments, *results], lambda x: x.load)]))
-        return results
+    def sum(self, value: Value, dim: int) -> Value:
+        """Return the sum along one dimension, which stays."""
+        result = contiguous([1 if other == dim else size for other, size in enumerate(value.shape)], value.dtype)
+        self.steps.append(
+            Loop.storing(value, result.viewed(lambda x: x.expand(value.shape), value.shape), "sum", [dim])
+        )
+        return result
 
     def _reduce(self, node: fx.Node, name: str, given: dict[str, Any], example: Tensor) -> Value | None:
         value, dim = given["self"], given.get("dim")
@@ -206,14 +263,16 @@ class Lowering:
         if "sum" in name and example.dtype == torch.bool:
             return None
         dims = {own % rank for own in ([dim] if isinstance(dim, int) else dim or range(rank))}
-        if value.cost >= COSTLY and (name != "sum" or value.shape[-1] < 16):
-            self._stored(value)  # In a loop that vectorises.
+        if self.target.gpu and name.startswith(("arg", "cum")) and value.shape[min(dims)] > LONGEST_SERIAL:
+            return None
+        if not self.target.gpu and value.cost >= COSTLY and (name != "sum" or value.shape[-1] < 16):
+            self.stored(value)  # In a loop that vectorises.
         dtype = value.dtype if "arg" in name else torch.bool if name in ("any", "all") else example.dtype
         target = result = contiguous(example.shape, example.dtype)
         if name != "cumsum":
             kept = [1 if own in dims else size for own, size in enumerate(value.shape)]
             target = result.viewed(lambda x: x.view(kept).expand(value.shape), value.shape)
-        self.steps.append(loops.write(target, Value(cast(value.expression, dtype), value.shape), name, dims))
+        self.steps.append(Loop.storing(Value(cast(value.expression, dtype), value.shape), target, name, dims))
         return result
 
     def _index(self, node: fx.Node, name: str, given: dict[str, Any], example: Tensor) -> Value | None:
@@ -227,9 +286,9 @@ class Lowering:
         if name in _WRITES and not aliases.targets(node):
             return None
         if name in ("gather", "scatter", "scatter_add"):
-            picked = indexing.along(self._stored(x), given["dim"], given["index"])
+            picked = indexing.along(self.stored(x), given["dim"], given["index"])
         else:
-            picked = indexing.by_tensors(self._stored(x), tensors, self._broadcast, wraps="indices" in given)
+            picked = indexing.by_tensors(self.stored(x), tensors, self._broadcast, wraps="indices" in given)
         if name in _READS:
             return picked
         source = given.get("source", source)
@@ -241,6 +300,9 @@ class Lowering:
         if len(source.shape) > len(picked.shape) or (adds and x.dtype == torch.bool):
             return None
         if any(own.buffer is x.load.buffer for index in tensors.values() for own in index.loads()):
+            return None
+        colliding = (size for size, stride in zip(picked.shape, picked.load.layout.stride(), strict=True) if not stride)
+        if self.target.gpu and math.prod(colliding) > LONGEST_SERIAL:
             return None
         self._update(picked, self._broadcast(source, picked.shape), "sum" if adds else "")
         return x
@@ -259,10 +321,10 @@ class Lowering:
         arguments, named = fx.map_arg((node.args, node.kwargs), prepared)  # type: ignore[arg-type]
         if changed and aliases.is_alias(node):
             results = changed[0] if isinstance(node.meta["example"], Tensor) else changed
-            self.steps.append(TorchCall(node.target, arguments, named, []))
+            self.steps.append(TorchCall(node.target, arguments, named, [], changed))
             return results
         results = tree_map(_for_result, node.meta["example"])
-        self.steps.append(TorchCall(node.target, arguments, named, tree_leaves(results)))
+        self.steps.append(TorchCall(node.target, arguments, named, tree_leaves(results), changed))
         return results
 
     def _update(self, target: Value, value: Value, reduction: str = "") -> Value:
@@ -270,7 +332,7 @@ class Lowering:
         place = target.load.place
         if value.stored and value.load.place == place and not reduction:
             return target
-        if any(x.buffer is target.load.buffer and (x.place != place or target.load.shift) for x in value.loads()):
+        if any(x.buffer is target.load.buffer and (x.place != place or target.load.indices) for x in value.loads()):
             value = self._copy(value)
         self._before_writing(target.load.buffer, self._finished)
         return self._copy(value, target, reduction)
@@ -286,22 +348,23 @@ class Lowering:
     def _copy(self, value: Value, target: Value | None = None, reduction: str = "") -> Value:
         target = target or contiguous(value.shape, value.dtype)
         if math.prod(value.shape):
-            self.steps.append(loops.write(target, Value(cast(value.expression, target.dtype), value.shape), reduction))
+            self.steps.append(Loop.storing(Value(cast(value.expression, target.dtype), value.shape), target, reduction))
         return target
 
-    def _stored(self, value: Value) -> Value:
+    def stored(self, value: Value) -> Value:
         """The same object, so that all who hold it read from memory from now on."""
         if not value.stored:
             value.expression = self._copy(value).expression
         return value
 
-    def _contiguous(self, value: Value) -> Value:
-        return value if self._stored(value).load.layout.is_contiguous() else self._copy(value)
+    def contiguous(self, value: Value) -> Value:
+        return value if self.stored(value).load.layout.is_contiguous() else self._copy(value)
 
     def _arguments(self, nested: Any) -> Any:
         return tree_map(lambda x: self._values[x] if isinstance(x, fx.Node) else x, nested)
 
     def _given(self, x: Tensor) -> Value:
+        x = x.to(self._device)  # A literal may be on the host.
         storage = x.untyped_storage()
         return in_buffer(x, self._buffers.setdefault(storage._cdata, Buffer(storage.nbytes(), storage)))
 

@@ -1,4 +1,4 @@
-"""The C++ of torch's elementwise operations."""
+"""Torch's elementwise operations in the C++ that both targets take. `kernels/arithmetic.h` has its functions."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from marl.compile.cpu.values import Constant, Expression, Operation
+from marl.compile.lowering.values import Constant, Expression, Operation
 
 TYPES = {
     torch.float32: "float",
@@ -19,6 +19,8 @@ TYPES = {
     torch.bool: "unsigned char",
 }
 """Torch computes with any other dtype."""
+MOVED = {torch.bfloat16: "unsigned short"}
+"""Loops only copy and convert these."""
 COSTLY = 16
 
 # In each, the arguments have the result's dtype. They are numbered as in the operation's schema.
@@ -43,7 +45,18 @@ _ANY = {
 }
 _UNSCALED = {"add": "{0} + {1}", "sub": "{0} - {1}", "rsub": "{1} - {0}"}
 _CONDITIONS = {("where", 0), ("masked_fill", 1)}
-_INTEGER = {
+# Signed integers may not overflow in C++, and torch's wrap around.
+_WRAPPING = {
+    "add": "(unsigned long){0} + (unsigned long){2} * {1}",
+    "sub": "(unsigned long){0} - (unsigned long){2} * {1}",
+    "rsub": "(unsigned long){1} - (unsigned long){2} * {0}",
+    "mul": "(unsigned long){0} * {1}",
+    "neg": "-(unsigned long){0}",
+    "abs": "{0} > 0 ? {0} : -(unsigned long){0}",
+    "addcmul": "{0} + (unsigned long){3} * {1} * {2}",
+}
+_INTEGER = _WRAPPING | {
+    **dict.fromkeys(("floor", "ceil", "round", "trunc"), "{0}"),
     "bitwise_and": "{0} & {1}",
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",
@@ -57,6 +70,16 @@ _FLOAT = {
     "sqrt": "__builtin_sqrtf({0})",
     "rsqrt": "1 / __builtin_sqrtf({0})",
     "floor": "__builtin_floorf({0})",
+    "ceil": "__builtin_ceilf({0})",
+    "trunc": "__builtin_truncf({0})",
+    "round": "__builtin_rintf({0})",
+    "remainder": "modulo_of({0}, {1})",
+    "sin": "sin_of({0})",
+    "cos": "cos_of({0})",
+    "atan2": "atan2_of({0}, {1})",
+    "erf": "erf_of({0})",
+    "erfinv": "erfinv_of({0})",
+    "atanh": "0.5f * (log1p_of({0}) - log1p_of(-{0}))",
     "exp": "exp_of({0})",
     "expm1": "expm1_of({0})",
     "log": "log_of({0})",
@@ -72,9 +95,9 @@ _FLOAT = {
 }
 # These give booleans, from arguments of their common dtype.
 _TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_LOGICAL = {"logical_and": "{0} & {1}", "logical_or": "{0} | {1}", "logical_not": "{0} ^ 1"}
+_LOGICAL = {"logical_and": "{0} & {1}", "logical_or": "{0} | {1}", "logical_xor": "{0} ^ {1}", "logical_not": "{0} ^ 1"}
 _POWERS: dict[float, str] = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}"}
-_SHIFTS = {"__rshift__": ">>", "__lshift__": "<<"}
+_SHIFTS = {"__rshift__": "{0} >> {1}", "__lshift__": "(unsigned long){0} << {1}"}
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
 _FILLED_WITH = ("full", "fill", "scalar_tensor")
 _COPIES = {"clone": 0, "_to_copy": 0, "lift_fresh_copy": 0, "copy": 1}
@@ -86,6 +109,10 @@ Operand = Callable[[Any, torch.dtype], Expression]
 def cast(x: Expression, dtype: torch.dtype) -> Expression:
     if x.dtype == dtype:
         return x
+    if x.dtype == torch.bfloat16:
+        return cast(Operation("from_bfloat16({0})", [x], torch.float32), dtype)
+    if dtype == torch.bfloat16:
+        return Operation("to_bfloat16({0})", [cast(x, torch.float32)], dtype, cost=4)
     if x.dtype.is_floating_point and not dtype.is_floating_point and dtype != torch.bool:
         through = "long" if dtype in (torch.int64, torch.uint8) else "int"  # As torch converts.
         return Operation(f"truncated<{through}>({{0}})", [x], dtype)
@@ -117,6 +144,7 @@ def formula(name: str, given: Mapping[str, Any], dtype: torch.dtype) -> Callable
         types = [torch.bool if (name, i) in _CONDITIONS else of for i in used]
         return lambda operand: Operation(code, [*map(operand, [values[i] for i in used], types)], dtype, cost)
 
+    wrapping = "" if dtype.is_floating_point else "(unsigned long)"
     if plain in _FILLS:
         return lambda operand: Constant(_FILLS[plain], dtype)
     if plain in _FILLED_WITH or name in _COPIES:
@@ -134,14 +162,20 @@ def formula(name: str, given: Mapping[str, Any], dtype: torch.dtype) -> Callable
         low = "{0}" if values[1] is None else "maximum({0}, {1})"
         return operation(low if values[2] is None else f"minimum({low}, {{2}})")
     if name == "pow" and isinstance(values[1], int | float) and values[1] in _POWERS:
-        return operation(_POWERS[values[1]])
-    if name == "pow" and dtype == torch.float32 and isinstance(values[0], float):  # As in Adam's bias correction.
+        return operation(wrapping + _POWERS[values[1]])
+    if name == "pow" and dtype == torch.float32 and isinstance(values[1], float) and values[1] == 0.5:
+        return operation(_FLOAT["sqrt"])
+    if name == "pow" and dtype == torch.float32:
         return operation("__builtin_powf({0}, {1})")
     if name in _SHIFTS:
         small = isinstance(values[1], int) and 0 <= values[1] < 8 * dtype.itemsize
-        return operation(f"{{0}} {_SHIFTS[name]} {{1}}") if small else None
+        return operation(_SHIFTS[name]) if small else None
     if name in _UNSCALED and given["alpha"] == 1:
-        return operation(_UNSCALED[name])
+        return operation(wrapping + _UNSCALED[name])
+    if name == "logit" and values[1] is None and dtype == torch.float32:
+        return operation("log_of({0} / (1 - {0}))")
+    if "decimals" in given:
+        return None
     if given.get("rounding_mode"):
         floor = given["rounding_mode"] == "floor" and not dtype.is_floating_point
         return operation(_INTEGER["floor_divide"]) if floor else None

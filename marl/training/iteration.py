@@ -1,0 +1,148 @@
+"""One iteration of training: collect a batch, check it, and learn from it. On a GPU it is one graph if it can be."""
+
+import contextlib
+import functools
+import math
+from typing import TYPE_CHECKING
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from marl.nets.precision import for_rollouts, products_in
+from marl.randomness import Random, global_seed
+from marl.training.batch_checks import FAULT, Inspector, require_finite
+from marl.training.batch_functions import Table
+from marl.training.rollout import CompiledRollout
+
+if TYPE_CHECKING:
+    from marl.compile.whole_graph import WholeGraph
+    from marl.training.loop import Trainer
+
+PLAYED = 16
+"""If nothing needs the actions, one rollout in this many has them."""
+KERNEL_FAULT = "kernel fault"
+
+
+class Iteration:
+    """Runs a trainer's iterations.
+
+    Args:
+        rng: this rank's.
+        in_place: whether every rollout is collected into the same tensors, and in this process alone.
+
+    Attributes:
+        graphs: those of whole iterations, by whether their rollout has actions.
+    """
+
+    def __init__(self, trainer: "Trainer", rng: Random, in_place: bool) -> None:
+        self._trainer, self._own_code = trainer, trainer.config.has_own_code()
+        self._streams = [Random(rng.fork(name).keys) for name in ("collect", "update")]
+        compiler = trainer.compiler if in_place else None
+        self._inspect = Inspector(trainer.env.guard, trainer.scores, trainer.ranks, compiler)
+        self._as_played = in_place and not trainer.policy.stand_ins and not trainer.callbacks.uses("on_batch")
+        for updater in trainer.updaters:
+            updater.expect_batches(self._as_played)
+        self.graphs: dict[bool, WholeGraph] = {}
+        self._rollout_shares: dict[bool, float] = {}
+        self._names: dict[bool, tuple[str, ...]] = {}
+
+    def __call__(self) -> dict[str, list[float]]:
+        """Return each metric for each seed, NaN where there is none. Those of gradient steps begin with `update/`."""
+        trainer = self._trainer
+        frames, compiler = trainer.frames, trainer.compiler
+        acting = trainer.needs_actions or frames // trainer.rollout_frames % PLAYED == 0
+        with products_in(for_rollouts(trainer.execution.precision)):
+            trainer.callbacks.call("before_rollout")
+            for updater in trainer.updaters:
+                updater.learner.before_collecting(frames)
+            streams = [stream.fork(frames) for stream in self._streams]
+            table = (self._in_one_graph if self._has_graph(acting) else self._in_parts)(acting, *streams)
+        columns = dict(zip(table.names, table.values.tolist(), strict=True))
+        if compiler and columns.pop(KERNEL_FAULT, [0])[0]:
+            compiler.raise_fault()
+        if columns.pop(FAULT)[0]:
+            self._inspect.refuse(self._batch, acting, frames)
+        learned = [name for name in columns if name.startswith("update/")]
+        if not all(math.isfinite(x) for name in learned for x in columns[name]):
+            terms = {name: x for name, x in table.columns().items() if name in learned}
+            require_finite(terms, frames, "Lower algo.lr, or scale the rewards down.", trainer.policy)
+        return columns
+
+    def _in_parts(self, acting: bool, collecting: Random, updating: Random) -> Table:
+        trainer, seconds = self._trainer, self._trainer.stopwatch.seconds
+        before = seconds["rollout"], seconds["update"]
+        with trainer.stopwatch.in_turn("rollout", "update") as rolled_out:
+            self._batch: TensorDict = trainer.rollout.collect(collecting, acting)
+            tables = [self._inspect(self._batch, acting)]
+            # With CUDA graphs the host waits only at the end, and queues the update while the GPU is still playing.
+            if not trainer.execution.cuda_graphs and tables[0].values[0, 0]:
+                self._inspect.refuse(self._batch, acting, trainer.frames)
+            rolled_out()
+            shown = functools.reduce(
+                lambda own, others: others.hide(own), trainer.policy.stand_ins.values(), self._batch
+            )
+            shown = trainer.callbacks.on_batch(shown)
+            with self._globals_seeded(updating):
+                for updater in trainer.updaters:
+                    updater.learner.check(shown)
+                    updater.begin(updating, trainer.frames)
+                table = self._learn(shown, tables)
+        if trainer.updates:
+            rollout, update = seconds["rollout"] - before[0], seconds["update"] - before[1]
+            self._rollout_shares[acting] = rollout / (rollout + update)
+        return table
+
+    def _in_one_graph(self, acting: bool, collecting: Random, updating: Random) -> Table:
+        """It cannot be timed in parts, so each gets the share of the time that it had before."""
+        trainer, rollout = self._trainer, self._trainer.rollout
+        assert isinstance(rollout, CompiledRollout)
+        before = trainer.stopwatch.seconds["rollout"]
+        with trainer.stopwatch.shared("rollout", "update", self._rollout_shares[acting]):
+            rollout.begin(collecting)
+            for updater in trainer.updaters:
+                updater.begin(updating, trainer.frames)
+            with self._globals_seeded(updating):
+                if acting not in self.graphs:
+                    self.graphs[acting] = self._record(rollout, acting)
+                (values,) = self.graphs[acting].replay()
+                for updater in trainer.updaters:
+                    updater.learner.check(self._batch)
+        rollout.policy_seconds += rollout.policy_shares[acting] * (trainer.stopwatch.seconds["rollout"] - before)
+        return Table(self._names[acting], values)
+
+    def _has_graph(self, acting: bool) -> bool:
+        trainer, compiler = self._trainer, self._trainer.compiler
+        if not (compiler and compiler.recorder and compiler.fused and self._as_played):
+            return False
+        if acting in self.graphs:
+            self.graphs[acting].watch()
+        if compiler.eager or compiler.plain:
+            self.graphs.clear()
+            return False
+        return acting in self._rollout_shares and all(updater.is_all_parts for updater in trainer.updaters)
+
+    def _record(self, rollout: CompiledRollout, acting: bool) -> "WholeGraph":
+        from marl.compile.whole_graph import WholeGraph
+
+        def everything() -> list[Tensor]:
+            counted = rollout.policy_seconds
+            with products_in(for_rollouts(self._trainer.execution.precision)):
+                batch, rollout.policy_seconds = rollout.play(acting), counted
+                self._names[acting], values = self._learn(batch, [self._inspect(batch, acting)])
+            return [values]
+
+        assert self._trainer.compiler
+        return WholeGraph(self._trainer.compiler, everything)
+
+    def _learn(self, batch: TensorDict, tables: list[Table]) -> Table:
+        """Take the gradient steps, and return their metrics with the earlier ones."""
+        trainer = self._trainer
+        with products_in(trainer.execution.precision):
+            tables = [*tables, *(table for updater in trainer.updaters if (table := updater.update(batch)))]
+        if trainer.compiler and (faults := trainer.compiler.faults) is not None:
+            tables.append(Table((KERNEL_FAULT,), faults.float().expand(1, len(batch))))
+        return Table.joined(tables)
+
+    def _globals_seeded(self, rng: Random) -> contextlib.AbstractContextManager[None]:
+        """A user's learner may draw from the global generators."""
+        return global_seed(rng.fork("globals").seeds()[0], rng.device) if self._own_code else contextlib.nullcontext()
