@@ -4,8 +4,9 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from marl import _require_unix
 from marl.cli.arguments import parser
-from marl.cli.wandb_agent import as_overrides
+from marl.cli.wandb_agent import train_arguments
 from marl.errors import UserError
 from marl.notices import optional_output
 
@@ -18,7 +19,7 @@ MODULES |= {"explain": "record", "list": "listing"}
 def main(argv: Sequence[str] | None = None) -> int:
     root, words = parser(), list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["train"]:
-        words = [override for word in words for override in as_overrides(word)]
+        words = train_arguments(words)
     arguments, rest = root.parse_known_args(words)
     # argparse takes one run of positionals, so overrides on both sides of a flag end up in `rest`.
     if rest and ("overrides" not in arguments or any(item.startswith("-") for item in rest)):
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     try:
+        _require_unix()
         module = importlib.import_module(f"marl.cli.{MODULES.get(arguments.command, 'commands')}")
         return int(getattr(module, f"run_{arguments.command}")(arguments) or 0)
     except UserError as error:

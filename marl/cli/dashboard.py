@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from marl.errors import UserError, import_extra
-from marl.runs.wandb_client import logged_in, within
+from marl.runs.wandb_client import logged_in, session_mode, within
 
 TIMEOUT = 60
 CURVES = {
@@ -33,6 +33,8 @@ def run_dashboard(arguments: Namespace) -> None:
             raise UserError(f"Cannot write {arguments.out}: {error.strerror}. Give --out a new file.") from None
         print(f"Wrote {arguments.out}")
         return
+    if (mode := session_mode()) != "online":
+        raise UserError(f"wandb is {mode}. Run `wandb online`, or write the workspace as JSON with --out FILE.json.")
     if not logged_in():
         raise UserError(
             "Saving a workspace needs a wandb login. Run `wandb login`, or write the workspace as JSON with "
@@ -77,7 +79,7 @@ def _workspace(entity: str, project: str) -> Any:
         entity=entity,
         project=project,
         name="marl",
-        sections=[ws.Section(name=name, panels=own, is_open=True) for name, own in panels.items()],
+        sections=[ws.Section(name=name, panels=shown, is_open=True) for name, shown in panels.items()],
         settings=ws.WorkspaceSettings(x_axis="frames"),
         runset_settings=ws.RunsetSettings(groupby=[ws.Metric("Group")]),
     )

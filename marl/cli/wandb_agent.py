@@ -1,12 +1,22 @@
 """Reads the arguments that `wandb agent` gives a command: `--algo.lr=0.001`, with values as Python prints them."""
 
 import ast
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
-def as_overrides(argument: str) -> list[str]:
+def train_arguments(words: Sequence[str]) -> list[str]:
+    """Convert the arguments of `marl train`. A sweep's trial logs to wandb, unless it names another logger."""
+    overrides = [override for word in words for override in _as_overrides(word)]
+    is_trial = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
+    if is_trial and not any(re.match(r"\+*logger(\._target_)?=", override) for override in overrides):
+        overrides.append("logger=wandb")
+    return overrides
+
+
+def _as_overrides(argument: str) -> list[str]:
     """Convert `--key=value` to Hydra's overrides. Any other argument stays as it is."""
     if not (found := re.fullmatch(r"--(?!cfg=)(\w[\w./]*)=(.*)", argument, re.DOTALL)):
         return [argument]

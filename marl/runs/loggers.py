@@ -1,7 +1,6 @@
 """The `logger` config group. Results are always written to the run folder, and a logger gets a copy."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -11,10 +10,12 @@ from pydantic import Field
 from marl.errors import import_extra
 from marl.renamed import keep_old_names
 from marl.runs.folder import RunFolder
-from marl.runs.wandb_client import logged_in
+from marl.runs.wandb_client import logged_in, session_mode
 from marl.settings import Settings
 
 VideoEpisodes = Annotated[int, Field(ge=0, le=20)]
+Label = Annotated[str, Field(min_length=1, max_length=128, coerce_numbers_to_str=True)]
+Tag = Annotated[str, Field(min_length=1, max_length=64, coerce_numbers_to_str=True)]
 
 
 @dataclass
@@ -75,23 +76,36 @@ class TensorBoard(Local):
 
 
 class Wandb(Local):
-    """Log to Weights & Biases as well as the run folder."""
+    """Log to Weights & Biases as well as the run folder. It gets metrics and a config, and the rest on request."""
 
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]+$", max_length=128)] = "marl"
     entity: Annotated[str, Field(max_length=128)] | None = None
+    name: Label | None = None
+    """By default WANDB_NAME, or else the group and the seed."""
+    group: Label | None = None
+    """By default WANDB_RUN_GROUP, or else one that the seeds of a config share."""
+    tags: tuple[Tag, ...] = ()
     mode: Literal["auto", "online", "offline"] = "auto"
-    """`auto` follows WANDB_MODE, or else is online. With no login or no server, a run goes offline and says so."""
+    """`auto` follows WANDB_MODE and `wandb offline`. With no login or no server, a run goes offline and says so."""
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
     """Seconds to wait for the server at the start of a run, and for the uploads at its end."""
-    video_episodes: VideoEpisodes = 4
+    artifact: bool = False
+    """Whether to upload the best checkpoint, with the `config.yaml` and `data.json` that loading it needs."""
+    examples: bool = False
+    """Whether to upload the lexicon and example episodes as tables. They show the values in your data."""
+    video_episodes: VideoEpisodes | None = None
+    """How many episodes to upload as a GIF. It shows your images."""
+    full_config: bool = False
+    """Whether to upload the config's paths, column names and other text too."""
     system_metrics: bool = False
-    """Whether wandb also records hardware details and system metrics."""
+    """Whether wandb also records the machine, its load, the command line, the packages and the git commit."""
     tensorboard: bool = False
     """Whether to write TensorBoard events too."""
 
     def validate(self) -> None:
         self._outage: str | None = None
-        self._beside = TensorBoard(video_episodes=self.video_episodes) if self.tensorboard else None
+        video = {} if self.video_episodes is None else {"video_episodes": self.video_episodes}
+        self._beside = TensorBoard(**video) if self.tensorboard else None
 
     def open(self, folder: RunFolder) -> Logger:
         return _Several(self._beside.open(folder), self._connect(folder)) if self._beside else self._connect(folder)
@@ -117,11 +131,11 @@ class Wandb(Local):
     def _mode(self) -> tuple[str, str]:
         mode, reason = str(self.mode), "requested"
         if mode == "auto":
-            chosen = os.environ.get("WANDB_MODE")
-            mode, reason = (chosen, "from WANDB_MODE") if chosen else ("online", "logged in")
+            mode = session_mode()
+            reason = "logged in" if mode == "online" else "from wandb's settings"
         if mode == "online" and not logged_in():
             return "offline", "not logged in"
-        return ("offline", self._outage) if self._outage else (mode, reason)
+        return ("offline", self._outage) if self._outage and mode == "online" else (mode, reason)
 
 
 keep_old_names(__name__)

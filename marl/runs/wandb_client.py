@@ -1,4 +1,4 @@
-"""What every use of wandb needs: to know of a login without being asked for one, and not to wait for ever."""
+"""What every use of wandb needs: to know its mode and login without being asked, and not to wait for ever."""
 
 import contextlib
 import os
@@ -6,33 +6,56 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from marl import stopping
 
 T = TypeVar("T")
+FIRST_FOLDER = Path.cwd()
+"""`wandb offline` and `wandb agent` write into the working folder, which `hydra.job.chdir` leaves before a run."""
+
+
+def session() -> Any:
+    """Return wandb's settings for this process, from its files, its variables and any `wandb.login`."""
+    import wandb  # Takes over a second, so only when asked for.
+
+    return wandb.setup().settings
+
+
+def session_mode() -> str:
+    """Return `online`, `offline` or `disabled`, as WANDB_MODE or the commands of those names have set it."""
+    import wandb
+
+    mode = os.environ.get("WANDB_MODE") or session().mode
+    if mode == "online" and "WANDB_MODE" not in os.environ:
+        mode = wandb.Settings(root_dir=str(FIRST_FOLDER)).read_system_settings().all().get("mode", mode)
+    if mode in ("online", "run", "shared"):
+        return "online"
+    return "disabled" if mode == "disabled" else "offline"
 
 
 def logged_in() -> bool:
-    import wandb  # Takes over a second, so only when asked for.
     from wandb.sdk.lib import wbauth
 
-    host = os.environ.get("WANDB_BASE_URL") or wandb.Settings().base_url
-    keys = (os.environ.get(name) for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))
-    return bool(any(keys) or wbauth.read_netrc_auth(host=host))
+    settings = session()
+    keys = (settings.api_key, settings.identity_token_file, os.environ.get("WANDB_API_KEY"))
+    return bool(any(keys) or wbauth.read_netrc_auth(host=settings.base_url))
 
 
 @contextlib.contextmanager
 def outside_sweep() -> Iterator[None]:
-    """While its session belongs to a sweep, wandb ignores the id, project and entity that `init` is given."""
+    """Hide a sweep from `wandb.init`, which would ignore the id, project and entity, and overwrite the config."""
     import wandb
 
-    session = wandb.setup().settings
-    sweep, session.sweep_id = session.sweep_id, None
+    settings = session()
+    sweep, parameters = settings.sweep_id, settings.sweep_param_path
+    settings.sweep_id = settings.sweep_param_path = None
+    wandb.setup()._sweep_config = None  # What an earlier `init` has read from that path.
     try:
         yield
     finally:
-        session.sweep_id = session.sweep_id or sweep
+        settings.sweep_id, settings.sweep_param_path = settings.sweep_id or sweep, parameters
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:

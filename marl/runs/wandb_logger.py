@@ -1,4 +1,4 @@
-"""Sends a run's metrics, examples and best checkpoint to Weights & Biases."""
+"""Sends a run's metrics to Weights & Biases, and on request its examples and its best checkpoint."""
 
 import contextlib
 import hashlib
@@ -16,15 +16,26 @@ from marl import stopping
 from marl.notices import log
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Examples, Logger, Wandb
-from marl.runs.wandb_client import outside_sweep, within
+from marl.runs.wandb_client import outside_sweep, session, within
+from marl.runs.wandb_config import shareable, with_parameters
 
 NOT_OF_THE_GROUP = ("seed", "run_dir", "import_path", "device", "compile", "progress", "logger", "checkpoint")
 """Runs whose configs differ only in these keys are seeds of one experiment."""
-SUMMARISED = ("status", "error", "frames_per_second", "best_frames", "device", "precision", "compile", "teaching_speed")
+SUMMARISED = ("status", "frames_per_second", "best_frames", "device", "precision", "compile", "teaching_speed")
+"""The entries of `summary.json` that are sent. Its `error` is not, since that may quote paths and data."""
 GRACE = 20
 """Extra seconds allowed beyond wandb's own timeouts, which do not cover all of its work."""
 DELETED = "previously created and deleted"
 """What the server says of an id that it will never take again."""
+_NOTHING_OF_THE_MACHINE: dict[str, Any] = {
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    # wandb fills these in by itself, and sends them whatever the switches above say.
+    **dict.fromkeys(("host", "program", "program_abspath", "program_relpath", "docker"), ""),
+}
 
 
 def group_of(config: Mapping[str, Any]) -> str:
@@ -80,8 +91,9 @@ class WandbLogger(Logger):
         # This wandb run has all rows of the earlier offline runs, so syncing those too would duplicate the rows.
         for superseded in earlier if self._logging and mode != "disabled" else ():
             shutil.rmtree(superseded, ignore_errors=True)
-        where = run.url if mode == "online" else f"to send it later: {self._sync()}"
-        self.note = f"wandb: {mode} ({reason})" + f", {where}" * (mode != "disabled")
+        self.note = f"wandb: {mode} ({reason})"
+        if mode != "disabled":
+            self.note += f", {run.url}" if mode == "online" else f", to send it later: {self._sync()}"
 
     def add_to_summary(self, entries: Mapping[str, Any]) -> None:
         """Open a run that has ended online once more."""
@@ -95,18 +107,19 @@ class WandbLogger(Logger):
 
         logger, folder, config = self._logger, self._folder, self._folder.config
         run_id, sweep = folder.summary["wandb_id"], folder.summary.get("wandb_sweep", {})
-        quiet = not logger.system_metrics
+        is_trial, group = sweep.get("trial") == run_id, logger.group or session().run_group or group_of(config)
+        sent = config if logger.full_config else shareable(config)
         settings = wandb.Settings(
             console="off",
             silent=True,
-            x_disable_stats=quiet,
-            x_disable_meta=quiet,
-            x_disable_machine_info=quiet,
-            x_save_requirements=not quiet,
+            save_code=False,
+            disable_code=True,
+            sagemaker_disable=True,
+            **({} if logger.system_metrics else _NOTHING_OF_THE_MACHINE),
             init_timeout=logger.timeout,
             finish_timeout=logger.timeout if mode == "online" else 0,
             finish_timeout_raises=True,
-            sweep_id=sweep["sweep_id"] if sweep.get("trial") == run_id else None,
+            sweep_id=sweep["sweep_id"] if is_trial else None,
         )
 
         def init() -> Any:
@@ -115,10 +128,11 @@ class WandbLogger(Logger):
                     project=sweep.get("project") or logger.project,
                     entity=sweep.get("entity") or logger.entity,
                     id=run_id,
-                    name="/".join(folder.dir.resolve().parts[-2:]),
-                    group=group_of(config),
+                    name=logger.name or session().run_name or f"{group}-seed{config['seed']}",
+                    group=group,
+                    tags=logger.tags or None,
                     dir=folder.dir.absolute(),  # wandb's service process keeps the working directory that it began in.
-                    config=config,
+                    config=with_parameters(sent, sweep.get("parameters", {})) if is_trial else sent,
                     mode=mode,
                     resume="allow" if mode == "online" else None,
                     reinit="create_new",
@@ -144,14 +158,15 @@ class WandbLogger(Logger):
     def close(self, examples: Callable[[int], Examples]) -> None:
         if self._run is None:
             return
-        summary, made, seconds = self._folder.summary, Examples(), self._logger.timeout + GRACE
+        logger, summary, made = self._logger, self._folder.summary, Examples()
+        seconds = logger.timeout + GRACE
         finished = summary["status"] == "finished"
         if stopping.requeueing() and not finished:
             return  # The requeued job sends what the server lacks.
-        if finished:
+        if finished and (logger.examples or logger.video_episodes):
             with self.surviving("wandb gets no tables and no video"):
-                made = examples(self._logger.video_episodes)
-        with self.surviving("wandb may lack the examples and the checkpoint"):
+                made = examples(logger.video_episodes or 0)
+        with self.surviving("wandb may lack the end of this run"):
             within(seconds, lambda: self._conclude(summary, made))
         with self.surviving(f"wandb may not have all of this run. Send the rest with `{self._sync()}`. The cause"):
             within(seconds, lambda: self._run.finish(exit_code=int(not finished)))
@@ -168,11 +183,13 @@ class WandbLogger(Logger):
         media: dict[str, Any] = {
             f"examples/{name}": wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
             for name, rows in made.tables.items()
-            if rows
+            if rows and self._logger.examples
         }
         if made.gif:
             media["examples/episodes"] = wandb.Video(io.BytesIO(made.gif), format="gif")
         self.log({"frames": summary["frames"], **scores, **media})
+        if not self._logger.artifact:
+            return
         about = {"frames": summary["best_frames"], "validation": summary["validation"], "test": summary["eval"]}
         artifact = wandb.Artifact(f"policy-{self._run.id}", "model", metadata=about)
         for name in ("config.yaml", "checkpoints/best.pt", "data.json"):

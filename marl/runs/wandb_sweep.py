@@ -8,10 +8,15 @@ import os
 import statistics
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
 
 from marl.notices import log
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Local, Wandb
+from marl.runs.wandb_client import FIRST_FOLDER
 
 _claimed: set[str] = set()
 
@@ -36,12 +41,20 @@ def claim_trial(logger: Local, folders: Sequence[RunFolder]) -> None:
         if sweep[key] and getattr(logger, key) not in (sweep[key], getattr(Wandb, key)):
             log(f"Note: logger.{key} has no effect, because the sweep's is {sweep[key]}.")
     for folder in folders:
-        folder.update_summary(wandb_sweep=sweep | {"trial": trial, "runs": len(folders)})
+        folder.update_summary(wandb_sweep=sweep | {"trial": trial, "runs": len(folders), "parameters": _parameters()})
     if taken:
         log(f"Note: the sweep's run {trial} is taken, so these get ids of their own, and it gets no `objective`.")
     else:
         _claimed.add(trial)
         folders[0].update_summary(wandb_id=trial)
+
+
+def _parameters() -> dict[str, Any]:
+    """Read the values that the sweep chose for this trial from the file that the agent wrote."""
+    if not (path := os.environ.get("WANDB_SWEEP_PARAM_PATH")):
+        return {}
+    entries = yaml.safe_load(Path(path if os.path.exists(path) else FIRST_FOLDER / path).read_bytes())
+    return {name: entry["value"] for name, entry in entries.items() if name != "wandb_version"}
 
 
 def report_objective(folders: Sequence[RunFolder]) -> None:
@@ -53,9 +66,9 @@ def report_objective(folders: Sequence[RunFolder]) -> None:
             continue
         if summary.get("wandb_mode") != "online":
             log("Warning: the sweep gets no `objective` for this trial, because wandb was not online.")
-        elif all(own["status"] == "finished" for own in summaries):
+        elif all(seed["status"] == "finished" for seed in summaries):
             from marl.runs.wandb_logger import WandbLogger
 
             keys = {key: x for key, x in folder.config["logger"].items() if key in Wandb.__annotations__}
-            objective = statistics.fmean(own["best_score"] for own in summaries)
+            objective = statistics.fmean(seed["best_score"] for seed in summaries)
             WandbLogger(Wandb(**keys), folder).add_to_summary({"objective": objective})

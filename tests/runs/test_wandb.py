@@ -5,7 +5,10 @@ import os
 import random
 import re
 import signal
+import socket
 import struct
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -13,18 +16,24 @@ import pytest
 import torch
 import wandb
 import yaml
+from click.testing import CliRunner
 from PIL import Image
+from wandb.cli.cli import cli as wandb_command
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from wandb.sdk.lib.config_util import save_config_file_from_dict
 
 import marl
 from marl import stopping
+from marl.runs.folder import RunFolder
 from marl.runs.records import Records
 from marl.runs.wandb_client import logged_in, within
+from marl.runs.wandb_config import WITHHELD, shareable
 from marl.runs.wandb_logger import group_of
 from tests.support.wandb_server import WandbServer
 
-WANDB = {"logger": "wandb", "logger.video_episodes": 0}
+WANDB = {"logger": "wandb"}
+EVERYTHING = WANDB | {"logger.examples": True, "logger.artifact": True, "logger.video_episodes": 1}
 BLOCK, HEADER = 32768, 7
 
 
@@ -63,6 +72,10 @@ def mirrored(run):
 
 def summary_of(run):
     return {key: x for summary in written(run, "summary") for key, x in decoded(summary.update).items()}
+
+
+def config_on(server, run):
+    return {key: x["value"] for key, x in json.loads(server.runs[run.summary["wandb_id"]]["config"]).items()}
 
 
 def table(run, name):
@@ -119,7 +132,10 @@ def test_each_seed_has_a_run_in_one_group_with_its_config_metrics_and_summary(br
     assert heads[0].run_id != heads[1].run_id
     assert heads[0].run_group == heads[1].run_group and heads[0].run_group.startswith("referential-mappo-")
     for run, head in zip(runs, heads, strict=True):
-        assert {key: x for key, x in decoded(head.config.update).items() if key != "_wandb"} == run.config
+        assert {key: x for key, x in decoded(head.config.update).items() if key != "_wandb"} == (
+            run.config | {"run_dir": WITHHELD}
+        )
+        assert head.display_name == f"{head.run_group}-seed{run.config['seed']}"
         assert mirrored(run) == run.metrics
         assert ("*", "frames") in [(metric.glob_name, metric.step_metric) for metric in written(run, "metric")]
         summary = summary_of(run)
@@ -135,8 +151,8 @@ def test_a_group_is_a_config_without_its_seed_and_place():
     assert group_of(config) != group_of(config | {"task": {"_target_": "a.Doors", "n": 5}})
 
 
-def test_a_finished_run_has_tables_a_video_and_its_best_checkpoint(brief):
-    run = brief(logger="wandb", **{"logger.video_episodes": 2, "task.n_attributes": 1, "task.n_candidates": 2})
+def test_on_request_a_finished_run_has_tables_a_video_and_its_best_checkpoint(brief):
+    run = brief(**EVERYTHING | {"logger.video_episodes": 2, "task.n_attributes": 1, "task.n_candidates": 2})
     policy, lexicon, rounds = marl.load(run), table(run, "lexicon"), table(run, "rounds")
     assert sum(entry["count"] for entry in lexicon) == len(rounds) == 8
     step = marl.make_env("referential", n_attributes=1, n_candidates=2).reset()
@@ -155,9 +171,128 @@ def test_a_finished_run_has_tables_a_video_and_its_best_checkpoint(brief):
     assert marl.evaluate(marl.load("copy")) == run.summary["eval"]
 
 
+SCRIPT = """
+import marl
+from marl.games.referential import Referential
+
+
+class Wards(Referential):
+    ward: str = "zq_ward"
+    doses: dict | None = None
+
+
+class Fails(marl.Callback):
+    def on_update(self, training, metrics):
+        print("zq_printed")
+        raise marl.UserError("zq_error")
+
+
+keys = {"logger": "wandb", "frames": 32, "num_envs": 4, "eval.episodes": 8, "device": "cpu", "compile": False}
+table = {"path": "zq_folder/zq_table.csv", "id_column": "zq_patient", "n_candidates": 2}
+first = marl.train(Wards(**table, doses={"zq_id_3": 2}), run_dir="zq_runs/zq_first", **keys)
+marl.train(Referential(path="zq_folder/zq_images", n_candidates=2, image_size=4), run_dir="zq_runs/zq_second", **keys)
+try:
+    marl.train(Wards(**table), init_from=first.dir, callbacks=[Fails()], run_dir="zq_runs/zq_third", **keys)
+except marl.UserError as error:
+    assert str(error) == "zq_error"
+"""
+
+
+@pytest.mark.slow
+def test_by_default_wandb_gets_nothing_of_the_users_files_code_or_machine(server, tmp_path, monkeypatch):
+    """Everything of the user's has `zq_` in it. wandb's own log is what `wandb sync` would send."""
+    for i in range(24):
+        (folder := Path(f"zq_folder/zq_images/zq_class_{i % 2}")).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4), (10 * i, 0, 0)).save(folder / f"zq_picture_{i}.png")
+    rows = [f"zq_id_{i},zq_colour_{i % 6},zq_shape_{i // 6}" for i in range(36)]
+    Path("zq_folder/zq_table.csv").write_text("\n".join(["zq_patient,zq_colour,zq_shape", *rows]))
+    Path("zq_script.py").write_text(SCRIPT)
+    git = ["git", "-c", "user.name=zq_user", "-c", "user.email=zq_user@localhost"]
+    for words in ("init -q", "remote add origin zq_remote", "add zq_script.py", "commit -qm zq_message"):
+        subprocess.run([*git, *words.split()], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")  # As an account's setting would.
+    monkeypatch.setenv("WANDB_HOST", "zq_host")
+    monkeypatch.setenv("PYTHONPATH", str(Path(marl.__file__).parents[1]))
+    subprocess.run([sys.executable, "zq_script.py", "zq_argument"], check=True, capture_output=True)
+
+    runs = [marl.Run(folder) for folder in sorted(Path("zq_runs").iterdir())]
+    assert [metrics_in(server.history[run.summary["wandb_id"]]) for run in runs] == [run.metrics for run in runs]
+    assert [server.summaries[run.summary["wandb_id"]]["status"] for run in runs] == ["finished", "finished", "failed"]
+    assert config_on(server, runs[0])["task"]["n_candidates"] == 2
+    logged = [record for log in Path("zq_runs").glob("*/wandb/run-*/*.wandb") for record in records(log)]
+    sent = b" ".join([*(body for _, body in server.received), *(x.SerializeToString() for x in logged)])
+    for private in ("zq_", str(tmp_path), sys.prefix, commit, f'"{socket.gethostname()}"'):
+        assert private.encode() not in sent, re.findall(rb".{0,60}%b.{0,60}" % re.escape(private).encode(), sent)
+    assert {path for path, _ in server.received if "/upload/" in path} <= {
+        "/upload/config.yaml",
+        "/upload/wandb-summary.json",
+    }
+    kinds = {record.WhichOneof("record_type") for record in logged}
+    assert "history" in kinds and not kinds & {"artifact", "files", "output", "output_raw", "stats"}
+
+
+@pytest.mark.parametrize(
+    ("key", "tables", "videos", "artifacts", "run_dir"),
+    [
+        ({"logger.examples": True}, 2, 0, 0, WITHHELD),
+        ({"logger.video_episodes": 1}, 0, 1, 0, WITHHELD),
+        ({"logger.artifact": True}, 0, 0, 1, WITHHELD),
+        ({"logger.full_config": True, "logger.tensorboard": True}, 0, 0, 0, "run_0"),
+    ],
+)
+@pytest.mark.slow
+def test_each_key_asks_for_one_thing(brief, key, tables, videos, artifacts, run_dir):
+    run = brief(**WANDB | key)
+    media = [path.suffix for path in run.dir.glob("wandb/offline-*/files/media/**/*.*")]
+    assert (media.count(".json"), media.count(".gif")) == (tables, videos)
+    assert [artifact.type for artifact in written(run, "artifact")].count("model") == artifacts
+    assert decoded(written(run, "run")[0].config.update)["run_dir"] == run_dir
+
+
+def test_a_config_keeps_the_names_of_published_things_and_withholds_other_text_and_data():
+    def shared(**task):
+        return shareable({"task": {"_target_": "my.Game", **task}})["task"]
+
+    kept = {"env": "classic/chess-v6", "encoder": "timm/resnet18", "split_by": "random", "options": {"N": 3}}
+    assert shared(**kept) == {"_target_": "my.Game", **kept}
+    hidden = {"encoder": "/models/mine", "scenario": "mine.py", "instances": [[1.0]], "rows": [0] * 17, "by_id": {7: 1}}
+    assert shared(**hidden) == {"_target_": "my.Game", **dict.fromkeys(hidden, WITHHELD)}
+    assert shared(options={"map": "clinic"})["options"] == {"map": WITHHELD}
+
+
+def test_a_stored_run_uploads_nothing_more_when_it_is_resumed(brief):
+    folder = RunFolder(brief())
+    stored = {"project": "marl", "entity": None, "mode": "auto", "timeout": 60.0, "video_episodes": 4}
+    folder.write_config(folder.config | {"logger": {"_target_": "marl.runs.loggers.Wandb", **stored}})
+    run = marl.resume(folder, frames=96)
+    assert mirrored(run) == run.metrics and not written(run, "artifact") and not written(run, "files")
+
+
+def test_name_group_and_tags_come_from_the_keys_or_else_from_wandbs_variables(brief, monkeypatch):
+    for name in ("NAME", "RUN_GROUP", "TAGS"):
+        monkeypatch.setenv(f"WANDB_{name}", "outer")
+    keys = {"logger.name": 7, "logger.group": "pilot", "logger.tags": ["a", 2024]}
+    heads = [written(brief("matrix", **WANDB | given), "run")[0] for given in (keys, {})]
+    assert [(head.display_name, head.run_group, list(head.tags)) for head in heads] == [
+        ("7", "pilot", ["a", "2024"]),
+        ("outer", "outer", ["outer"]),
+    ]
+
+
+@pytest.mark.parametrize(("mode", "folder"), [("offline", "."), ("disabled", "."), ("offline", "job")])
+def test_wandbs_own_commands_keep_a_run_from_the_server(brief, server, monkeypatch, mode, folder):
+    assert CliRunner().invoke(wandb_command, [mode]).exit_code == 0
+    wandb.teardown()
+    monkeypatch.setattr("marl.runs.wandb_client.FIRST_FOLDER", Path.cwd())
+    Path(folder).mkdir(exist_ok=True)
+    monkeypatch.chdir(folder)
+    assert brief("matrix", **WANDB).summary["wandb_mode"] == mode and not server.received
+
+
 def test_logging_changes_no_result(brief):
     before = random.getstate(), torch.get_rng_state().tolist()
-    plain, logged = brief(), brief(logger="wandb", **{"logger.video_episodes": 1})
+    plain, logged = brief(), brief(**EVERYTHING)
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
     for name in ("metrics.jsonl", "checkpoints/best.pt"):
         assert (plain.dir / name).read_bytes() == (logged.dir / name).read_bytes()
@@ -234,13 +369,15 @@ def agent(monkeypatch):
     """The environment that `wandb agent` gives a command."""
     for name, value in {"SWEEP_ID": "search", "RUN_ID": "trial", "PROJECT": "lewis", "ENTITY": "team"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", path := "wandb/sweep-search/config-trial.yaml")
+    save_config_file_from_dict(path, {"algo": {"value": "ippo"}, "algo.lr": {"value": 1e-5}})
     monkeypatch.setattr("marl.runs.wandb_sweep._claimed", set())
 
 
 @pytest.mark.slow
 def test_under_an_agent_each_seed_has_its_rows_and_the_trial_has_their_mean(cli, server, agent, monkeypatch):
-    small = "frames=16 num_envs=8 eval.episodes=64 logger=wandb logger.video_episodes=0 run_dir=run"
-    assert cli(["train", *small.split(), "--algo.lr=1e-05", "--seeds=[0, 1]"])[0] == 0
+    small = "frames=16 num_envs=8 eval.episodes=64 run_dir=run"
+    assert cli(["train", *small.split(), "--algo=ippo", "--algo.lr=1e-05", "--seeds=[0, 1]"])[0] == 0
     first, second = runs = [marl.Run(f"run/seed_{n}") for n in (0, 1)]
     assert first.summary["wandb_id"] == "trial" and first.config["algo"]["lr"] == 1e-5
     assert [metrics_in(server.history[run.summary["wandb_id"]]) for run in runs] == [run.metrics for run in runs]
@@ -251,8 +388,11 @@ def test_under_an_agent_each_seed_has_its_rows_and_the_trial_has_their_mean(cli,
         "trial": "search",
         second.summary["wandb_id"]: None,
     }
+    trial, other = (config_on(server, run) for run in runs)
+    assert (trial["algo"], trial["algo.lr"], trial["algo.clip"]) == ("ippo", 1e-5, first.config["algo"]["clip"])
+    assert other["algo"] == second.config["algo"]
     wandb.teardown()
-    for name in ("SWEEP_ID", "RUN_ID", "PROJECT", "ENTITY"):
+    for name in ("SWEEP_ID", "RUN_ID", "PROJECT", "ENTITY", "SWEEP_PARAM_PATH"):
         monkeypatch.delenv(f"WANDB_{name}")
     server.runs.clear()
     marl.resume(second, frames=32)
@@ -326,20 +466,26 @@ def test_an_error_in_logging_is_reported_and_the_folder_is_whole(call, brief, mo
     assert run.summary["status"] == "finished" and [row["frames"] for row in run.metrics] == [32, 64, 64]
 
 
-def test_a_login_is_found_in_netrc(tmp_path):
+def test_a_login_to_a_server_of_ones_own_is_found(tmp_path, monkeypatch):
+    """`wandb login --host` writes these two files."""
+    (tmp_path / "WANDB_CONFIG_DIR").mkdir()
+    (tmp_path / "WANDB_CONFIG_DIR/settings").write_text("[default]\nbase_url = http://127.0.0.1:1\n")
+    monkeypatch.delenv("WANDB_BASE_URL")
     assert not logged_in()
     (tmp_path / "NETRC").write_text(f"machine 127.0.0.1:1\n  login user\n  password {'a' * 40}\n")
     assert logged_in()
 
 
 @pytest.mark.slow
-def test_without_a_login_the_dashboard_is_offered_as_json_and_its_panels_show_logged_names(brief, cli):
+def test_without_a_login_the_dashboard_is_offered_as_json_and_its_panels_show_logged_names(brief, cli, monkeypatch):
+    assert "wandb is offline" in cli("dashboard")[2]
+    monkeypatch.delenv("WANDB_MODE")
     code, _, err = cli("dashboard")
     assert code == 1 and "wandb login" in err and "--out" in err
     assert cli("dashboard --out workspace.json")[0] == 0
     section = json.loads(Path("workspace.json").read_text())["section"]
     assert section["runSets"][0]["grouping"] == [{"section": "run", "name": "group"}]
-    run = brief(logger="wandb", **{"logger.video_episodes": 1})
+    run = brief(**EVERYTHING)
     names = {key for history in written(run, "history") for key in decoded(history.item)}
     panels = [panel["config"] for own in section["panelBankConfig"]["sections"] for panel in own["panels"]]
     for panel in panels:

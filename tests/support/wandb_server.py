@@ -8,14 +8,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class WandbServer(ThreadingHTTPServer):
-    """`fault` is None, an HTTP status, or "hang". The ids in `deleted` are refused with the status that they map to."""
+    """`fault` is None, an HTTP status, or "hang". The ids in `deleted` are refused with the status that they map to.
+
+    `received` has the path and the body of every request.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.history, self.views, self.fault = defaultdict(list), [], None
         self.runs, self.summaries, self.deleted = defaultdict(dict), defaultdict(dict), {}
-        self.stopped = threading.Event()
+        self.received, self.stopped = [], threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def stop(self):
@@ -32,7 +35,7 @@ class WandbServer(ThreadingHTTPServer):
             project = {"id": "1", "name": variables["project"], "entity": {"id": "1", "name": "team"}}
             return {"upsertBucket": {"bucket": {"id": "1", "name": variables["name"], "project": project}}}
         if "createRunFiles" in query:
-            files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]]
+            files = [{"name": name, "uploadUrl": f"{self.url}/upload/{name}"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         if "RunResumeStatus" in query:
             rows, summary = self.history[variables["name"]], self.summaries[variables["name"]]
@@ -60,7 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
         if server.fault == "hang":
             server.stopped.wait()
             return
-        request = json.loads(gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body)
+        body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        server.received.append((self.path, body))
+        request = json.loads(body)
         reply, status, variables = {}, server.fault or 200, request.get("variables") or {}
         if not server.fault and self.path.endswith("/file_stream"):
             if chunk := request.get("files", {}).get("wandb-history.jsonl"):
@@ -78,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(reply).encode())
 
     def do_PUT(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.received.append((self.path, self.rfile.read(int(self.headers.get("Content-Length", 0)))))
         self.send_response(200)
         self.end_headers()
 

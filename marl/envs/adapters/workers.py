@@ -73,8 +73,6 @@ class Worker:
     def __init__(
         self, make: Callable[[], Any], timeout: float, python: str | None = None, folders: Sequence[str] = ()
     ) -> None:
-        if os.name != "posix":
-            raise UserError("task.workers and task.python need Linux or macOS. On Windows, use WSL or neither key.")
         self._timeout, self._python, self._answered = timeout, python, False
         self._failure: str | None = None
         ours, theirs = socket.socketpair()
@@ -206,5 +204,4 @@ def _close_parents_ends() -> None:
         end.close()
 
 
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_close_parents_ends)
+os.register_at_fork(after_in_child=_close_parents_ends)
