@@ -1,11 +1,9 @@
 """Multi-agent reinforcement learning on TorchRL, for studying how agents learn to communicate."""
 
 import importlib
-import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
 
-from marl import errors, renamed
+from marl import renamed
 from marl.version import __version__ as __version__
 
 renamed.install()
@@ -140,20 +138,14 @@ _HOMES = {
 """The module of each public name."""
 
 
-def _require_unix() -> None:
-    if sys.platform == "win32" or not importlib.util.find_spec("resource"):
-        raise errors.UserError("marl runs on Linux and macOS. On Windows, install and run it in WSL: `wsl --install`.")
-
-
 def __getattr__(name: str) -> Any:
+    if name in __all__ and name != "UserError":
+        importlib.import_module("marl.cli").require_unix()
     # Imported on first use, because torch takes seconds to load and `marl --help` should not.
     if name in ("language", "layers"):
-        _require_unix()
         return importlib.import_module(f"marl.{name}")
     for home, names in _HOMES.items():
         if name in names.split():
-            if name != "UserError":
-                _require_unix()
             return getattr(importlib.import_module(f"marl.{home}"), name)
     raise AttributeError(f"module 'marl' has no attribute '{name}'")
 

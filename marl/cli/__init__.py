@@ -1,10 +1,10 @@
 """The `marl` command. This module imports no torch, so that `--help` answers at once."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
 
-from marl import _require_unix
 from marl.cli.arguments import parser
 from marl.cli.wandb_agent import train_arguments
 from marl.errors import UserError
@@ -13,6 +13,11 @@ from marl.notices import optional_output
 MODULES = {name: name for name in ("language", "devices", "record", "dashboard", "report", "export")}
 MODULES |= {"explain": "record", "list": "listing"}
 """Where a command is, if not in `commands`. Only its module is imported, and some need no torch."""
+
+
+def require_unix() -> None:
+    if sys.platform == "win32" or not importlib.util.find_spec("resource"):
+        raise UserError("marl runs on Linux and macOS. On Windows, install and run it in WSL: `wsl --install`.")
 
 
 @optional_output()
@@ -27,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     try:
-        _require_unix()
+        require_unix()
         module = importlib.import_module(f"marl.cli.{MODULES.get(arguments.command, 'commands')}")
         return int(getattr(module, f"run_{arguments.command}")(arguments) or 0)
     except UserError as error:

@@ -1,6 +1,5 @@
 """The config that wandb gets: numbers and the names of choices, but no paths and nothing of the user's data."""
 
-import dataclasses
 import os
 import re
 import typing
@@ -65,10 +64,10 @@ def _is_path(text: str) -> bool:
     return text.startswith(("/", "~", ".")) or text.endswith(".py") or ("/" in text and os.path.exists(text))
 
 
-def _choices_of(settings: type) -> Iterator[Any]:
+def _choices_of(settings: type[Settings]) -> Iterator[Any]:
     """Yield the values of every `Literal` key of a settings class and its subclasses."""
-    for field in dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ():
-        yield from _literals(field.type)
+    for hint in settings.__annotations__.values():
+        yield from _literals(hint)
     for subclass in settings.__subclasses__():
         yield from _choices_of(subclass)
 
