@@ -8,7 +8,6 @@ from typing import Literal
 from unittest import mock
 
 import torch
-from torch import Tensor
 from torchrl.envs.utils import check_env_specs
 
 from marl.checking.probe import Probe
@@ -18,6 +17,7 @@ from marl.envs.adapters.unity import runs_in_unity
 from marl.envs.game import Game
 from marl.envs.statistics import normalisers
 from marl.envs.tasks import Task
+from marl.envs.time_limit import TimeLimit
 from marl.errors import UserError
 from marl.plain_data import NotRestored
 from marl.randomness import global_seed
@@ -51,6 +51,9 @@ def run_check(name: str, check: Callable[[], str | None]) -> Finding:
 def check_env(task: Task, device: torch.device) -> Iterator[Finding]:
     """Run each check and yield its result. Stop after a finding that would make the later checks meaningless."""
     with contextlib.closing(Probe(task, device)) as one, contextlib.closing(Probe(task, device)) as other:
+        if doubts := one.env.contract.doubts:
+            yield Finding("the env can be read in only one way", "failed", "\n        ".join(doubts))
+            return
         checks = _Checks(task, one, other)
         for name, check, needed in (
             ("outputs keep to their specs, are finite, and leave a legal action", checks.outputs, True),
@@ -76,13 +79,13 @@ class _Checks:
         self.task, self.one, self.other = task, one, other
         self.is_game = isinstance(task, Game)
         self.registered = isinstance(task, HostTask) and task.registered
-        """Whether it is a benchmark that others train on as it is, so that its lesser faults only warn."""
-        self.episodes: list[tuple[int, bool]] = []
-        self.by_age: dict[int, list[Tensor]] = {}
+        """Whether it is a benchmark that others train on as it is, so that episodes may depend on each other."""
+        self.episodes = 0
+        self.time_limit = TimeLimit(shortest=2 * (len(one.env.contract.turns) or 1) + 1)
 
     def outputs(self) -> None:
-        """Validate the outputs under random actions, and collect the episodes that `endings` needs."""
-        probe = self.one
+        """Validate the outputs under random actions, and watch how episodes end."""
+        probe, contract = self.one, self.one.env.contract
         if normalisers(probe.env):  # While they are fitted, envs affect each other and no seed reproduces.
             with global_seed(0, probe.device):
                 probe.env.set_seed(0)
@@ -90,18 +93,13 @@ class _Checks:
             for env in (self.other.env, probe.env):
                 env.use_statistics(probe.env.statistics())
         probe.start(seed=0)
-        age = torch.zeros(self.one.envs, dtype=torch.int64, device=probe.device)
         for _ in range(max(LONG_STEPS, min(getattr(self.task, "max_steps", None) or 0, 5_000))):
-            inputs = probe.inputs()
-            for value in age.unique().tolist():
-                self.by_age.setdefault(value, []).append(inputs[age == value])
-            outputs = probe.step()
-            age, done = age + 1, outputs["done",].flatten()
-            self.episodes += zip(age[done].tolist(), outputs["terminated",].flatten()[done].tolist(), strict=True)
-            if len(self.episodes) >= 16 * self.one.envs or (len(self.episodes) >= self.one.envs and probe.steps >= 64):
+            done = probe.step()["done",].flatten()
+            self.time_limit.watch(contract, contract.read_batch(probe.latest.unsqueeze(-1)))
+            self.episodes += int(done.sum())
+            if self.episodes >= 16 * probe.envs or (self.episodes >= probe.envs and probe.steps >= 64):
                 return
             probe.reset(done)
-            age *= ~done
 
     def torchrl_specs(self) -> None:
         logger = logging.getLogger("torchrl")  # It announces success on stdout.
@@ -112,41 +110,26 @@ class _Checks:
             raise UserError(f"{' '.join(str(error).split())[:400]} Make the specs list what the env gives.") from error
 
     def endings(self) -> str | None:
-        if not self.episodes:
-            limit = "set task.max_steps" if isinstance(self.task, HostTask) else "give the task a time limit"
-            return f"No episode ended under random play. Evaluation needs episodes that end: {limit}."
-        longest = max(length for length, _ in self.episodes)
-        at_limit = [terminated for length, terminated in self.episodes if length == longest]
-        share = len(at_limit) / len(self.episodes)
-        if longest <= 2 * (len(self.one.env.contract.turns) or 1) or not all(at_limit) or len(at_limit) < 4:
-            return None
-        if self._clock_is_visible(longest):
+        if not self.episodes and not isinstance(self.task, HostTask):  # Its survey plays longer, and remarks on this.
+            return "No episode ended under random play. Evaluation needs episodes that end: give the task a time limit."
+        in_training, steps = TimeLimit.of(self.one.env), self.time_limit.steps
+        if not steps or not (self.is_game or (in_training.watching and steps < in_training.shortest)):
             return None
         fix = "set max_steps" if self.is_game else "or use StepCounter"
         if isinstance(self.task, HostTask):
-            fix = f"or set task.max_steps={longest - 1}"
-        message = (
-            f"{share:.0%} of episodes are `terminated` after exactly {longest} steps and none lasts longer, yet no "
-            "observation shows the time. Critics then learn that the last state has no future. If this is a time "
-            f"limit, report it as `truncated` ({fix}); if it "
-            "is a rule of the game, let the agents see the time left."
+            fix = f"or set task.max_steps={steps - 1}"
+        raise UserError(
+            f"Most episodes are `terminated` after exactly {steps} steps and none lasts longer, yet no observation "
+            "shows the time. Critics then learn that the last state has no future. If this is a time limit, report it "
+            f"as `truncated` ({fix}); if it is a rule of the game, let the agents see the time left."
         )
-        if share >= 0.5 and not self.registered:
-            raise UserError(message)
-        return message if share >= 0.5 or (longest >= 10 and share >= 0.2) else None
-
-    def _clock_is_visible(self, length: int) -> bool:
-        """Whether an input reveals the time: it has one value at the last step, and never that value earlier."""
-        last = torch.cat(self.by_age[length - 1])
-        earlier = torch.cat([rows for age in range(length - 1) for rows in self.by_age[age]])
-        return bool(((last == last[0]).all(0) & (earlier != last[0]).all(0)).any())
 
     def seeding(self) -> str | None:
         first, fresh = self.one.play(STEPS, seed=1), self.other.play(STEPS, seed=1, globals_seed=2)
         if where := _difference(first, fresh):
             if self.registered and self._new_env_repeats(fresh):
                 return (
-                    f"An episode depends on the one before it, in {where}. A run repeats, but resuming starts new "
+                    f"An episode depends on the one before it, in {where}. A run repeats, but resuming may start new "
                     "episodes, and the checks that compare episodes are left out."
                 )
             source = "`rng`" if self.is_game else "a generator that the env's seed sets"

@@ -55,7 +55,7 @@ class Probe:
         with self._own_globals("step"):
             step = self.env.step(act_at_random(self.env.contract, self._now, self._actions.fork(self.steps)))
         outputs = self._checked(step["next"], f"at step {self.steps}", with_reward=True)
-        self._now = self.env.step_mdp(step)
+        self.latest, self._now = step, self.env.step_mdp(step)
         return outputs
 
     def reset(self, where: Tensor) -> None:
@@ -85,12 +85,6 @@ class Probe:
         """Copy the current TensorDict, random streams and step count from `other`."""
         self._now, self._actions, self._globals = other._now.clone(), other._actions, other._globals
         self.steps = other.steps
-
-    def inputs(self) -> Tensor:
-        """Concatenate the current inputs of all actors and critics, giving `[env, feature]`."""
-        contract = self.env.contract
-        spaces = [*contract.state, *(space for group in contract.groups for space in group.inputs)]
-        return torch.cat([self._now[space.env_key].reshape(self.envs, -1)[:, :4096].float() for space in spaces], 1)
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

@@ -35,9 +35,6 @@ class SourceWithChannel(EnvSource):
     def cpu_only(self) -> str | None:
         return self.inner.cpu_only()
 
-    def warning(self) -> str | None:
-        return self.inner.warning()
-
     def evaluation_envs(self, num_envs: int, episodes: int) -> int:
         return self.inner.evaluation_envs(num_envs, episodes)
 

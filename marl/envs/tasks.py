@@ -1,6 +1,7 @@
 """A task is a recipe for envs: a `Game`, or a source of other TorchRL envs."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -22,7 +23,7 @@ from marl.envs.statistics import load_statistics, require_reachable, statistics
 from marl.errors import UserError
 from marl.randomness import global_seed
 from marl.settings import Settings, parameters_of
-from marl.specs.spec_reader import read_contract
+from marl.specs.spec_reader import declared, read_contract, unread_masks
 
 _FOREIGN = ("ParallelEnv", "AECEnv", "Env", "VectorEnv")
 """The base classes of PettingZoo's and Gymnasium's envs."""
@@ -125,7 +126,9 @@ class Factory(EnvSource):
                 raise UserError(
                     f"{self._name} builds a batch of envs, but cannot be told how many. Give it a `num_envs` argument."
                 )
-            return SerialEnv(num_envs, build)
+            env = SerialEnv(num_envs, build)
+            env.find_time_limit = declared(sample, "find_time_limit", True)
+            return env
         env = build(num_envs) if taken[name].kind == taken[name].POSITIONAL_ONLY else build(**{name: num_envs})
         if derives_from(env, *_FOREIGN):
             raise UserError(
@@ -173,7 +176,10 @@ def size_parameter(build: Callable[..., Any]) -> str | None:
 class GuardedEnv(TransformedEnv):
     def __init__(self, env: EnvBase, mode: GuardMode) -> None:
         require_reachable(env)
-        guard = Guard(read_contract(env), mode)
+        contract = read_contract(env)
+        if declared(env, "doubts", None) is None:  # An adapter looks for itself, and has keys that settle them.
+            contract = dataclasses.replace(contract, doubts=tuple(unread_masks(contract)))
+        guard = Guard(contract, mode)
         tracker = [] if "is_init" in env.full_observation_spec else [InitTracker()]
         super().__init__(env, Compose(*tracker, GuardTransform(guard)), auto_unwrap=False)
         self.contract, self.guard = guard.contract, guard

@@ -141,6 +141,8 @@ class Contract:
         messages: the batch keys of the actions that are messages, for interventions.
         one_round: whether every episode ends within one round of turns or, without turns, after one step.
         waits: whether an agent can be inactive without having terminated.
+        may_wait: whether `waits` is false only because no agent waited under random play.
+        doubts: where the env could be read in two ways, each with what settles it. No new run starts with one.
         remarks: notes for the user on how the specs were interpreted, where that may not be what was intended.
         action_nodes: the key of each Composite in the action spec, with its shape after the batch dimensions.
     """
@@ -153,6 +155,8 @@ class Contract:
     links: tuple[Link, ...] = ()
     one_round: bool = False
     waits: bool = False
+    may_wait: bool = False
+    doubts: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
     action_nodes: tuple[tuple[Key, tuple[int, ...]], ...] = ()
 
@@ -215,6 +219,22 @@ class Contract:
         groups = ", ".join(f"{group.name} x{group.n_agents}" for group in self.groups)
         return "\n".join([f"Agents: {groups}", *(f"Note: {remark}" for remark in self.remarks)])
 
+    def require_no_doubt(self) -> None:
+        if self.doubts:
+            raise UserError("\n".join(self.doubts))
+
+    def require_no_waiting(self, batch: TensorDictBase) -> None:
+        """Refuse a batch in which an agent waits, for a learner that was built for agents who never do."""
+        if not self.may_wait:
+            return
+        goes_on = self.team(batch["next"], "active") | batch["next", "done"] | self.terminated(batch)
+        if (self.team(batch, "active") & ~goes_on).any():
+            raise UserError(
+                "An agent is waiting for its next move, which never happened under random play, and this algorithm "
+                "would value its blank observation. Train with task.waits=true, a key of marl.PettingZoo and "
+                "marl.Gymnasium."
+            )
+
     def write_action(self, step: TensorDictBase, space: Space, value: Tensor) -> None:
         """Write an action into an env's TensorDict, creating nested TensorDicts with the action spec's batch sizes."""
         for key, shape in self.action_nodes:
@@ -247,14 +267,16 @@ class Contract:
 
         def kept(spaces: tuple[Space, ...]) -> tuple[Space, ...]:
             return tuple(
-                dataclasses.replace(s, low=own.low, high=own.high, frames=own.frames)
-                if (own := known.get(s.key)) and _plain(own) == _plain(s)
+                dataclasses.replace(s, low=old.low, high=old.high, frames=old.frames, channels_first=old.channels_first)
+                if (old := known.get(s.key)) and _plain(old) == _plain(s)
                 else s
                 for s in spaces
             )
 
         groups = tuple(dataclasses.replace(group, observations=kept(group.observations)) for group in self.groups)
-        return dataclasses.replace(self, groups=groups, state=kept(self.state), waits=trained.waits)
+        return dataclasses.replace(
+            self, groups=groups, state=kept(self.state), waits=trained.waits, may_wait=trained.may_wait, doubts=()
+        )
 
     def team(self, batch: TensorDictBase, *key: str) -> Tensor:
         """Concatenate the entry `key` of all groups along the agent dimension, giving `[..., agent]`."""

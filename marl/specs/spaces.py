@@ -83,6 +83,7 @@ class Space:
         message: whether the last dimension is a message on a channel, and of which kind of length.
         picked_from: whether an action picks among its rows.
         frames: whether it is a stack of images. Older checkpoints read four dimensions as a vector.
+        channels_first: whether the env says so of its images. Otherwise the shape decides.
     """
 
     key: Key
@@ -96,6 +97,7 @@ class Space:
     message: Literal["", "fixed", "eos"] = field(default="", compare=False)
     picked_from: bool = field(default=False, compare=False)
     frames: bool = field(default=False, compare=False)
+    channels_first: bool = field(default=False, compare=False)
 
     @classmethod
     def from_spec(cls, spec: object, key: Key, env_key: Key, batch_dims: int, agent_dims: int = 0) -> "Space":

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from marl.errors import UserError
 from marl.specs.contract import Action, Among, Contract, Group, Link
-from marl.specs.limits import MAX_CHOICES
+from marl.specs.limits import LIKE_A_MASK, MAX_CHOICES, NAMES_ACTIONS
 from marl.specs.picks import PicksSpec, mask_name
 from marl.specs.spaces import Key, Space, dotted
 
@@ -38,7 +39,7 @@ def read_contract(env: EnvBase) -> Contract:
             f"The actions look like the groups {teams}, but no observation is in a group, so one agent would see "
             f"everything and act for all. Give each its own, such as {(teams[0], 'observation')}."
         )
-    links = tuple(_declared(env, "links", ()))
+    links = tuple(declared(env, "links", ()))
     groups = tuple(_linked(_read_group(env, root), links) for root in [(name,) for name in names] or [()])
     on_a_channel = {
         s.key: s
@@ -55,7 +56,7 @@ def read_contract(env: EnvBase) -> Contract:
     leaves = dict(_leaves(observed))
     state = tuple(Space.from_spec(leaves[key], key, key, len(env.batch_size)) for key in leaves if key[0] == "state")
     actions = {dotted(action.space.key): action.space.key for group in groups for action in group.actions}
-    messages = _declared(env, "messages", ())
+    messages = declared(env, "messages", ())
     if unknown := [name for name in messages if name not in actions]:
         raise UserError(f"messages must be a tuple of actions, out of {list(actions)}, but has '{unknown[0]}'.")
     if picked := [
@@ -66,12 +67,14 @@ def read_contract(env: EnvBase) -> Contract:
         groups,
         state,
         has_success="success" in observed,
-        turns=tuple(_declared(env, "turns", ())),
-        one_round=_declared(env, "one_round", False),
+        turns=tuple(declared(env, "turns", ())),
+        one_round=declared(env, "one_round", False),
         messages=tuple(actions[name] for name in messages),
         links=links,
-        waits=_declared(env, "waits", any(group.active_key for group in groups)),
-        remarks=(*_declared(env, "remarks", ()), *_remarks(env, groups, state, grouped=bool(names))),
+        waits=declared(env, "waits", any(group.active_key for group in groups)),
+        may_wait=declared(env, "may_wait", False),
+        doubts=tuple(declared(env, "doubts", ())),
+        remarks=(*declared(env, "remarks", ()), *_remarks(env, groups, state, grouped=bool(names))),
         action_nodes=tuple(_nodes(acted, (), len(env.batch_size))),
     )
 
@@ -87,8 +90,22 @@ def _remarks(env: EnvBase, groups: tuple[Group, ...], state: tuple[Space, ...], 
         yield f"The env has no groups, so one agent sees {seen} and takes every action."
     if not grouped and state:
         yield "Only the critic sees 'state'. For the agent to see it, give it another name."
-    if "truncated" not in env.full_done_spec:
-        yield "The env has no 'truncated', so every ending counts as termination, a time limit too."
+
+
+def unread_masks(contract: Contract) -> Iterator[str]:
+    """Describe each observation that has the name, the values and the size of a mask that an action lacks."""
+    for group in contract.groups:
+        unmasked = [action.space for action in group.actions if action.space.discrete and not action.mask]
+        sizes = {size for space in unmasked for size in (sum(space.sizes), space.components * space.n)}
+        sets = [f"{space.key[-1]}_mask" for space in group.observations if space.is_set]
+        for space in group.observations:
+            name, binary = space.key[-1], space.dtype == torch.bool or (space.low, space.high) == ((0,), (1,))
+            suspect = re.search(NAMES_ACTIONS, name) or (binary and re.search(LIKE_A_MASK, name) and name not in sets)
+            if suspect and math.prod(space.shape) in sizes:
+                yield (
+                    f"{dotted(space.env_key)} looks like a mask, but would be read as an observation. If it marks the "
+                    "legal actions, call it 'action_mask'. If not, give it another name."
+                )
 
 
 def _nodes(spec: Composite, key: Key, batch_dims: int) -> Iterator[tuple[Key, tuple[int, ...]]]:
@@ -110,9 +127,9 @@ def _linked(group: Group, links: tuple[Link, ...]) -> Group:
     return dataclasses.replace(group, observations=tuple(map(marked, group.observations)), actions=actions)
 
 
-def _declared(env: EnvBase, name: str, default: Any) -> Any:
+def declared(env: EnvBase, name: str, default: Any) -> Any:
     """Read an attribute of the env or its base env. Plain `getattr` on a batched env would go to its workers."""
-    inner = _declared(env.base_env, name, default) if isinstance(env, TransformedEnv) else default
+    inner = declared(env.base_env, name, default) if isinstance(env, TransformedEnv) else default
     return inspect.getattr_static(env, name, inner)
 
 
@@ -148,7 +165,7 @@ def _read_group(env: EnvBase, root: Key) -> Group:
     seen = dict(_leaves(observed))
     mask_names = {f"{key}_mask" for key in list(acted.keys())} | {"action_mask"}
     # These could also be names of ordinary observations, so they are reserved only in envs that declare `links`.
-    note_names = {"answer", "heard_from"} if _declared(env, "links", None) is not None else set()
+    note_names = {"answer", "heard_from"} if declared(env, "links", None) is not None else set()
     has_left = bool(root) and ("left",) in seen and seen["left",].dtype == torch.bool and ("active",) in seen
     hidden = _BOOKKEEPING | {"state"} | mask_names | note_names | ({"left"} if has_left else set())
     visible = [(key, spec) for key, spec in seen.items() if key[0] not in hidden]
@@ -156,7 +173,7 @@ def _read_group(env: EnvBase, root: Key) -> Group:
     if not observations:
         raise UserError(f"The group '{name}' observes nothing. Add {(*root, 'observation')} to the specs.")
     masks = spaces([(key, spec) for key, spec in seen.items() if key[0] in mask_names], "action_mask")
-    pick_mask = _declared(env, "pick_masks", {}).get(name)
+    pick_mask = declared(env, "pick_masks", {}).get(name)
     actions = []
     for key, space in spaces(_leaves(acted), "action").items():
         among = _among(space, observations, pick_mask) if isinstance(acted[key], PicksSpec) else None
@@ -197,17 +214,21 @@ def _read_group(env: EnvBase, root: Key) -> Group:
     fitting = [a.space.key for a in actions if a.space.kind == "category" and [a.space.key] == answers]
     if answers and not fitting:
         raise UserError(f"'{name}' can have a right answer for one Categorical action, nested as that action is.")
+    channels_first = declared(env, "channels_first", False)
     return Group(
         name,
         n_agents,
-        tuple(dataclasses.replace(space, picked_from=space in picked_from) for space in observations.values()),
+        tuple(
+            dataclasses.replace(space, picked_from=space in picked_from, channels_first=channels_first)
+            for space in observations.values()
+        ),
         tuple(actions),
         reward_key,
         active_key=active_key,
         terminated_key=next(iter(exits), None),
         answer=next(iter(fitting), None),
         notes=tuple(notes.values()),
-        **_declared(env, "traits", {}).get(name, {}),
+        **declared(env, "traits", {}).get(name, {}),
     )
 
 

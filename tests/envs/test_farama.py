@@ -74,9 +74,30 @@ def test_a_run_resumes_exactly(brief, task):
     assert_identical_runs(brief(task, frames=128), marl.resume(brief(task), frames=128))
 
 
-def test_an_env_that_does_not_repeat_itself_resumes_with_a_warning(brief, capsys):
+def test_an_env_that_does_not_repeat_itself_resumes_with_new_episodes(brief, capsys):
     marl.resume(brief(marl.PettingZoo(env=Unseeded)), frames=128)
     assert "will differ from an unbroken one" in capsys.readouterr().err
+
+
+class Curriculum(Leavers):
+    """It pays more with each episode, which no observation shows."""
+
+    level = 0
+
+    def reset(self, seed=None, options=None):
+        self.level += 1
+        return super().reset()
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, {agent: x * self.level for agent, x in rewards.items()}, *rest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_an_env_counts_across_episodes_survives_resuming(brief, workers):
+    task = marl.PettingZoo(env=Curriculum, workers=workers)
+    assert_identical_runs(brief(task, frames=128), marl.resume(brief(task), frames=128))
 
 
 @pytest.mark.slow
@@ -109,7 +130,7 @@ class EverySpace(gymnasium.Env):
 @pytest.mark.slow
 @pytest.mark.parametrize("algo", ["mappo", "maddpg"])
 def test_nested_spaces_of_every_kind_pass_both_ways(brief, algo):
-    task = marl.Gymnasium(env=EverySpace)
+    task = marl.Gymnasium(env=EverySpace, multi_agent=False)
     step = marl.make_env(task, 3).rollout(1, marl.load(brief(task, algo)))
     assert (step["next", "agent", "observation"] == step["agent", "action"]).all()
 
@@ -141,6 +162,17 @@ def test_a_gap_in_what_a_step_returns_is_not_filled_with_zeros(brief, change, me
     broken = type("Broken", (Leavers,), {"step": lambda self, actions: change(*Leavers.step(self, actions))})
     with pytest.raises(marl.UserError, match=message):
         brief(marl.PettingZoo(env=broken))
+
+
+@pytest.mark.parametrize(
+    ("space", "state"),
+    [(spaces.Discrete(7), 5), (spaces.Tuple([spaces.Box(0, 9, ())]), (5.0,)), (None, np.float32(5))],
+)
+def test_a_state_may_be_or_hold_a_single_number(brief, space, state):
+    task = marl.PettingZoo(env=type("Stateful", (Leavers,), {"state": lambda self: state, "state_space": space}))
+    env = marl.make_env(task, 2)
+    assert env.reset()[env.contract.state[0].env_key].tolist() == [5, 5]
+    assert brief(task).summary["status"] == "finished"
 
 
 def test_a_state_needs_no_state_space():

@@ -2,6 +2,7 @@
 
 import functools
 import random
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -111,6 +112,50 @@ def test_a_mask_is_found_and_is_no_input(script):
     assert len(env.contract.groups[0].observations) == 1
 
 
+def with_method():
+    return type("WithMethod", (Scripted,), {"valid_action_mask": lambda self: [0, 1]})()
+
+
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [
+        (
+            "allowed",
+            lambda: Scripted(
+                spaces.Dict(x=TWO, allowed=spaces.MultiBinary(2)), seen=lambda t: {"x": 0, "allowed": [0, 1]}
+            ),
+        ),
+        ("avail_actions", lambda: Scripted(info=lambda t: {"avail_actions": np.array([0.0, 1.0])})),
+        ("valid_action_mask", with_method),
+    ],
+)
+def test_a_mask_under_another_name_needs_its_key(brief, name, build):
+    with pytest.raises(marl.UserError, match=rf"set task\.mask={name}\. "):
+        brief(build)
+    env = marl.make_env(marl.Gymnasium(env=build, mask=name))
+    assert env.reset()["agent", "action_mask"].tolist() == [[[False, True]]]
+    assert len(env.contract.groups[0].observations) == 1
+    assert not marl.make_env(marl.Gymnasium(env=build, mask=False)).contract.groups[0].actions[0].mask
+    with pytest.raises(marl.UserError, match="names no entry"):
+        marl.make_env(marl.Gymnasium(env=build, mask="legal"))
+
+
+def test_an_entry_that_only_sounds_like_a_mask_is_an_observation():
+    sees = spaces.Dict(available_cash=spaces.Box(0, 9, (2,)), legal_age=TWO, mask=spaces.MultiBinary(3))
+    task = scripted(sees=sees, seen=lambda t: {"available_cash": [t, 1], "legal_age": 1, "mask": [1, 0, 1]})
+    assert len(marl.make_env(task).contract.groups[0].observations) == 3
+
+
+@pytest.mark.slow
+def test_a_run_that_began_in_spite_of_a_doubt_is_evaluated_and_resumed_as_it_was(brief, monkeypatch):
+    task = scripted(sees=PAIR, does=PAIR, seen=lambda t: (0, 1), info=lambda t: {"legal_moves": [0]})
+    with monkeypatch.context() as patch:
+        patch.setattr("marl.specs.contract.Contract.require_no_doubt", lambda _: None)
+        whole, half = brief(task), brief(task, frames=32)
+    assert marl.evaluate(marl.load(half)) == half.summary["eval"]
+    assert marl.resume(half, frames=64).metrics == whole.metrics
+
+
 def with_vector():
     return Scripted(spaces.Box(0, 1, (1,)), seen=lambda t: np.zeros(1))
 
@@ -145,10 +190,13 @@ def test_what_is_not_supported_is_refused_by_name_when_the_env_is_opened(task, m
         opened(task, 2).reset()
 
 
-def test_one_reward_means_one_agent_unless_told_otherwise():
+def test_with_one_reward_a_key_must_say_whether_the_entries_of_the_spaces_are_agents(brief):
     script = {"sees": PAIR, "does": PAIR, "seen": lambda t: (0, 1), "reward": lambda t: 5}
-    contract = opened(scripted(**script)).contract
-    assert contract.n_agents == 1 and "task.multi_agent=true" in contract.describe()
+    for use in (brief, marl.check, marl.make_env):
+        with pytest.raises(marl.UserError, match=r"task\.multi_agent=true"):
+            use(scripted(**script))
+    assert not list(Path().glob("run*"))
+    assert marl.make_env(scripted({"multi_agent": False}, **script)).contract.n_agents == 1
     after = opened(scripted({"multi_agent": True}, **script)).rollout(1)["next", "agent"]
     assert after["reward"].flatten().tolist() == [5, 5] and after["observation"].flatten().tolist() == [0, 1]
 
@@ -208,11 +256,17 @@ def test_a_state_that_raises_only_later_names_the_key_that_turns_it_off(monkeypa
     assert "state" not in opened(marl.PettingZoo(env=task.env, state=False)).rollout(1)
 
 
-def test_an_agent_that_waits_only_later_is_warned_of(monkeypatch, capsys):
+def test_an_agent_that_waits_only_later_stops_just_the_learners_that_would_misvalue_it(brief, monkeypatch):
+    def step(self, actions):
+        self.t += 1
+        return dict.fromkeys(self.agents[: 1 + self.t % 2], 1), {}, {}, {}, {}
+
     monkeypatch.setattr("marl.envs.adapters.portable.survey.MAX_STEPS", 0)
-    task = leavers(step=lambda self, actions: ({"rich_0": 1}, {}, {}, {}, {}))
-    assert opened(task).rollout(2)["poor", "active"].flatten().tolist() == [True, False]
-    assert capsys.readouterr().err.count("an agent has no move") == 1
+    env = leavers(step=step).env
+    with pytest.raises(marl.UserError, match=r"task\.waits=true"):
+        brief(marl.PettingZoo(env=env, max_steps=4), "iql")
+    assert "update/loss_waiting" in brief(marl.PettingZoo(env=env, max_steps=4, waits=True), "iql").metrics[0]
+    assert brief(marl.PettingZoo(env=env, max_steps=4)).summary["status"] == "finished"
 
 
 def test_rllibs_key_for_all_agents_ends_the_episode():
@@ -287,17 +341,17 @@ class Remembers(Scripted):
 
     def __init__(self):
         steps = []
-        super().__init__(spaces.Box(0, np.inf, ()), seen=lambda t: steps.append(t) or steps.count(0), length=5)
+        super().__init__(spaces.Box(0, np.inf, ()), seen=lambda t: steps.append(t) or steps.count(0), length=12)
 
 
 @pytest.mark.slow
-def test_the_lesser_faults_of_a_registered_env_only_warn(monkeypatch):
+def test_only_in_a_registered_env_may_an_episode_depend_on_the_one_before(monkeypatch):
     monkeypatch.setitem(
         gymnasium.registry, "Remembers-v0", gymnasium.envs.registration.EnvSpec("Remembers-v0", Remembers)
     )
     report = marl.check(marl.Gymnasium(env="Remembers-v0"))
-    assert "task.max_steps=4" in report and "depends on the one before it" in report
-    with pytest.raises(marl.UserError, match=r"(?s)failed  a time limit.*failed  a seed"):
+    assert "ok      a time limit" in report and "depends on the one before it" in report
+    with pytest.raises(marl.UserError, match="failed  a seed"):
         marl.check(marl.Gymnasium(env=Remembers))
 
 

@@ -1,6 +1,13 @@
+import itertools
+import logging
+import random
+import threading
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
-from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.data import Binary, Bounded, Composite, Unbounded
 from torchrl.envs import StepCounter, TransformedEnv
 
 import marl
@@ -60,15 +67,56 @@ def test_a_plain_env_resumes_exactly(brief, task, algo, model):
     assert_identical_runs(whole, marl.resume(brief(task, algo, model=model), frames=128))
 
 
+class Weather:
+    def __init__(self):
+        self.python, self.numpy, self.gusts = random.Random(0), np.random.RandomState(0), [0.0]
+        self.lock, self.folder = threading.Lock(), Path("maps")
+
+    def blow(self):
+        self.gusts = [*self.gusts[-2:], self.python.random() - self.numpy.rand()]
+        return sum(self.gusts)
+
+
 class HoldsAnObject(Line):
     def __init__(self, num_envs):
         super().__init__(num_envs)
-        self.simulator = object()
+        self.weather, self.logger, self.shape_of = Weather(), logging.getLogger("env"), lambda x: x
+
+    def move(self, action):
+        return super().move(action) + self.weather.blow()
 
 
-def test_an_env_that_cannot_be_saved_resumes_with_a_warning(brief, capsys):
-    assert marl.resume(brief(HoldsAnObject), frames=128).summary["frames"] == 128
-    assert "will differ from an unbroken one" in capsys.readouterr().err
+@pytest.mark.slow
+def test_an_env_that_keeps_its_state_in_objects_resumes_exactly(brief):
+    assert_identical_runs(brief(HoldsAnObject, frames=128), marl.resume(brief(HoldsAnObject), frames=128))
+
+
+@pytest.mark.parametrize("hide", [lambda counter: counter, lambda counter: lambda: next(counter)])
+def test_an_env_that_cannot_be_saved_keeps_its_counters_and_starts_episodes_that_it_has_not_played(brief, capsys, hide):
+    built = []
+
+    class Opaque(Line):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self.clock, self.port, self.steps, self.seeds = hide(itertools.count()), len(built), 0, []
+            built.append(self)
+
+        def _set_seed(self, seed):
+            self.seeds = [seed]
+            super()._set_seed(seed)
+
+        def move(self, action):
+            self.steps += 1
+            return super().move(action) + (self.clock() if callable(self.clock) else next(self.clock)) / 100
+
+    run, trained = brief(Opaque, frames=32), [built[0]]
+    for frames in (64, 96):
+        first = len(built)
+        marl.resume(run, frames=frames)
+        trained.append(built[first])
+        assert built[first].port == first
+    assert [env.steps for env in trained] == [8, 16, 24] and len({env.seeds[0] for env in trained}) == 3
+    assert capsys.readouterr().err.count("will differ from an unbroken one") == 2
 
 
 @pytest.mark.parametrize(
@@ -130,4 +178,13 @@ def test_ordinary_words_stay_observations_and_special_ones_are_remarked_on():
     contract = marl.make_env(build).contract
     assert [space.env_key[0] for space in contract.groups[0].observations] == ["answer", "left", "observation"]
     assert "Only the critic sees 'state'" in contract.describe()
-    assert "every ending counts as termination" in marl.make_env(Echo).contract.describe()
+
+
+def test_a_mask_under_another_name_is_refused(brief):
+    def build(num_envs):
+        env = Line(num_envs)
+        env.observation_spec = env.observation_spec.clone().set("legal", Binary(shape=(num_envs, 3), dtype=torch.bool))
+        return env
+
+    with pytest.raises(marl.UserError, match=r"legal looks like a mask.* call it 'action_mask'"):
+        brief(build)

@@ -103,7 +103,7 @@ def test_a_normalised_env_passes_the_check_and_resumes_exactly(brief, kind):
 def test_statistics_survive_a_resume_that_starts_new_episodes(brief):
     def task(n):
         env = Line(n)
-        env.simulator = object()
+        env.simulator = iter(())
         return NORMALISED["per env"](env)
 
     run = marl.resume(brief(task, frames=256), frames=288)

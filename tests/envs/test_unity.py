@@ -99,12 +99,52 @@ def test_agents_decide_end_and_come_back_at_their_own_times():
     }
     assert (metrics["wind"].item(), metrics["cumulative_reward/Archer"].item()) == (5, (5 + 7 + 6) / 2)
     assert (received("time_scale")[-1], received("parameter")[-1], received("channel")) == (5, ["wind", 0.5], [])
+    assert (received("window")[-1], received("quality")[-1]) == ([84, 84], [5])
     assert "-nographics" in received("arguments")[-1] and not survivors()
 
     # An evaluation needs no values, so its episode goes on.
     after = played(task, 4, "test")[0]["next"]
     assert after["done"].flatten().tolist() == [False, False, False, True]
     assert (columns(after, *SENSOR)[2], columns(after, "left")[2]) == ([10, 9, 11], [0, 1, 0])
+
+
+@needs_unity
+@pytest.mark.slow
+def test_statistics_are_aggregated_as_the_scene_asks():
+    def recording(x):
+        return [walker(0, 0, statistics={"mean": [x, 0], "latest": [x, 1], "sum": [x, 2]})]
+
+    script = [[walker(0, 0)], recording(1), recording(5), [walker(0, 0)], [walker(0, 0, statistics={"rare": [1, 2]})]]
+    metrics = played(scripted(script), 3, "test")[1]
+    assert [metrics[name].item() for name in ("mean", "latest", "sum", "rare")] == [3, 5, 6, 0]
+
+
+@needs_unity
+@pytest.mark.slow
+def test_a_sensor_has_its_channels_first_and_one_that_shows_nothing_needs_graphics(cli):
+    scripted([[{"behavior": "3DBall?team=0", "id": 0, "sensors": [np.zeros((7, 5, 5)).tolist()]}]])
+    keys = f"task=unity task.python={UNITY} task.player=Range task.arguments=[--script,script.json] task.max_steps=2"
+    line = f"train {keys} task.agents.3DBall=6 num_envs=1 frames=1 algo.steps=4 eval.episodes=1 device=cpu run_dir=run"
+    assert "Set task.graphics=true" in cli(f"{line} task.graphics=false")[2]
+    assert "Agents: 3DBall x6" in cli(line)[2]
+    weights = marl.load("run").state_dict().values()
+    assert [7, 3, 3] in [list(x.shape[-3:]) for x in weights]
+
+
+@needs_unity
+@pytest.mark.slow
+def test_a_memory_is_exported_only_if_it_runs_in_unity_as_it_did_in_training(brief):
+    def export(script):
+        keys = {"num_envs": 1, "frames": 8, "eval.episodes": 1, "model.hidden": [4], "algo.minibatches": 1}
+        return marl.export_policy(
+            brief(scripted(script, max_steps=4), "ippo", model="gru", **keys), "out", format="unity"
+        )
+
+    together = [walker(0, 1), walker(1, 2)]
+    for other in ([walker(0, 1)], [walker(1, 2, done=True), *together]):
+        with pytest.raises(marl.UserError, match="Train with model=mlp"):
+            export([together, other])
+    assert "recurrent_in" in export([together])["Walker_team1"]["inputs"]
 
 
 @needs_unity

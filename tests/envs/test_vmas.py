@@ -9,6 +9,7 @@ from marl.checking.probe import Probe
 from marl.envs.adapters.snapshots import restore, snapshot
 from marl.envs.adapters.vmas import _vmas
 from marl.games import vmas_speaker_listener
+from marl.runs.folder import RunFolder
 from tests.support.shortcuts import assert_identical_runs
 
 SCENARIOS = [*_vmas().scenarios, *_vmas().mpe_scenarios, *_vmas().debug_scenarios, "speaker_listener"]
@@ -64,12 +65,55 @@ def test_unlike_agents_get_groups_of_their_own():
     assert {group.name: group.n_agents for group in groups} == {"adversary": 3, "agent": 1}
 
 
-def test_a_shared_goal_draws_a_warning_and_ours_has_one_per_env(brief, capsys):
-    brief(marl.VMAS(scenario="simple_speaker_listener", max_steps=2))
-    assert "task=speaker_listener" in capsys.readouterr().err
-    for scenario, goals in (("simple_speaker_listener", 1), ("speaker_listener", 3)):
-        seen = marl.make_env("vmas", 64, scenario=scenario).reset()["speaker", "observation"]
-        assert len(seen.unique(dim=0)) == goals
+@pytest.mark.parametrize(
+    ("scenario", "n_goals"),
+    [("simple_speaker_listener", 3), ("simple_reference", 9), ("simple_adversary", 2), ("simple_push", 2)],
+)
+def test_each_env_and_episode_has_a_goal_of_its_own_and_plays_as_vmas_does_with_that_goal(scenario, n_goals):
+    def goals():
+        return list(zip(*(goal.index.tolist() for goal in ours.scenario.goals), strict=True))
+
+    env = marl.make_env("vmas", 64, scenario=scenario)
+    env.reset()
+    ours = env.base_env._vmas
+    first = goals()
+    step = env.reset(env.fake_tensordict().set("_reset", torch.arange(64)[:, None] < 32))
+    assert len(set(first)) == n_goals and goals()[:32] != first[:32] and goals()[32:] == first[32:]
+
+    env.step(env.rand_action(step))
+    theirs, compared = _vmas().make_env(scenario, 64, seed=0), set()
+    while len(compared) < n_goals:
+        theirs.reset()
+        for entity, twin in zip(ours.world.entities, theirs.world.entities, strict=True):
+            vars(twin.state).update(vars(entity.state))
+        targets = [getattr(agent, "goal", None) or agent.goal_b for agent in theirs.agents]
+        goal = tuple(theirs.world.landmarks.index(target) for target in targets[: len(first[0])])
+        rows = torch.tensor([drawn == goal for drawn in goals()])
+        for a, b in zip(*(x.get_from_scenario(True, True, False, False) for x in (ours, theirs)), strict=True):
+            torch.testing.assert_close([x[rows] for x in a], [x[rows] for x in b])
+        compared |= {goal} if rows.any() else set()
+
+
+def test_a_scenario_of_ones_own_with_one_goal_for_all_envs_needs_the_key(brief):
+    scenario = "vmas.scenarios.mpe.simple_speaker_listener.Scenario"
+    with pytest.raises(marl.UserError, match=r"task\.shared_goal=true"):
+        brief(marl.VMAS(scenario=scenario))
+    seen = marl.make_env("vmas", 64, scenario=scenario, shared_goal=True).reset()["speaker", "observation"]
+    assert len(seen.unique(dim=0)) == 1
+
+
+def test_a_stored_run_keeps_its_shared_goal(brief):
+    folder = RunFolder(brief(marl.VMAS(scenario="simple_push", max_steps=2, shared_goal=True)))
+    config = folder.config
+    folder.write_config(
+        config
+        | {
+            "task": {
+                key: x for key, x in config["task"].items() if not isinstance(x, bool) or key == "continuous_actions"
+            }
+        }
+    )
+    assert folder.config == config and marl.evaluate(marl.load(folder)) == folder.summary["eval"]
 
 
 def test_a_users_scenario_file_trains_and_is_found_from_another_folder(brief, tmp_path):

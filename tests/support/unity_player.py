@@ -17,6 +17,7 @@ import uuid
 import zlib
 
 import grpc
+import numpy as np
 from mlagents_envs.communicator_objects.command_pb2 import RESET
 from mlagents_envs.communicator_objects.observation_pb2 import PNG
 from mlagents_envs.communicator_objects.unity_message_pb2 import UnityMessageProto
@@ -25,7 +26,7 @@ from mlagents_envs.communicator_objects.unity_to_external_pb2_grpc import UnityT
 ENGINE, PARAMETERS = "e951342c-4f7e-11ea-b238-784f4387d1f7", "534c891e-810f-11ea-a9d0-822485860400"
 STATISTICS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 ARCHER, WALKER = "Archer?team=0", "Walker?team=1"
-ACTIONS = {ARCHER: (1, [3, 2]), WALKER: (0, [2]), "Late?team=0": (2, [])}
+ACTIONS = {ARCHER: (1, [3, 2]), WALKER: (0, [2]), "Late?team=0": (2, []), "3DBall?team=0": (2, [])}
 """By behaviour, the continuous actions and the branches."""
 ids = itertools.count()
 
@@ -139,9 +140,10 @@ def message_of(reports, announced):
             if isinstance(sensor, dict):
                 info.observations.add(shape=[3, 6, 8], compression_type=PNG, compressed_data=png(sensor["colour"]))
             else:
-                info.observations.add(shape=[len(sensor)], float_data={"data": sensor})
+                info.observations.add(shape=np.shape(sensor), float_data={"data": np.ravel(sensor)})
         for key, value in own.get("statistics", {}).items():
-            body = struct.pack("<i", len(key)) + key.encode() + struct.pack("<fi", value, 0)
+            value, aggregation = value if isinstance(value, list) else (value, 0)
+            body = struct.pack("<i", len(key)) + key.encode() + struct.pack("<fi", value, aggregation)
             output.rl_output.side_channel += STATISTICS.bytes_le + struct.pack("<i", len(body)) + body
     return message
 
@@ -155,6 +157,8 @@ def side_messages(data):
             yield {"parameter": [body[4 : 4 + first].decode(), *struct.unpack("<f", body[-4:])]}
         elif channel != ENGINE:
             yield {"channel": channel}
+        elif first < 2:
+            yield {("window", "quality")[first]: struct.unpack(f"<{2 - first}i", body[4:])}
         elif first == 2:
             yield {"time_scale": struct.unpack("<f", body[4:])[0]}
 

@@ -28,7 +28,8 @@ class BlockEnv(EnvBase):
         super().__init__(batch_size=(num_envs,), device=device)
         self._layout, self._observed, actions = lay_out(survey, reading)
         self._sizes = {name: len(agents) for name, agents in self._layout.groups.items()}
-        self.waits, self.remarks = survey.waits, tuple(survey.remarks)
+        self.waits, self.may_wait, self.find_time_limit = survey.waits, not survey.waits, reading.find_time_limit
+        self.doubts, self.remarks = tuple(survey.doubts), tuple(survey.remarks)
         set_specs(self, self._sizes, nest(self._observed), nest(actions))
         self._shares = [share.tolist() for share in np.array_split(range(num_envs), blocks)]
         self._blocks: list[Holder] = []
@@ -55,7 +56,7 @@ class BlockEnv(EnvBase):
         return self._tensordict(self._layout.blank)
 
     def _start(self, envs: Sequence[int]) -> None:
-        self._call("reset", {i: self._episode_seed(i) for i in envs})
+        raise NotImplementedError
 
     def _advance(self, actions: Sequence[Arrays]) -> None:
         self._call("step", dict(enumerate(actions)))
@@ -84,14 +85,16 @@ class BlockEnv(EnvBase):
     def _episode_seed(self, i: int) -> int:
         return int(np.random.SeedSequence([self._seed, i, self._episodes[i]]).generate_state(1)[0] >> 1)
 
-    def _call(self, method: str, arguments: Mapping[int, Any]) -> None:
+    def _call(self, method: str, arguments: Mapping[int, Any]) -> list[Any]:
+        """Call a method of every block with the arguments of its envs, and return their replies."""
         for block, share in zip(self._blocks, self._shares, strict=True):
             block.send(method, {i - share[0]: arguments[i] for i in share if i in arguments})
         replies = [block.receive() for block in self._blocks]
-        self._arrays = [arrays for arrays, _ in replies]
-        for warning in sorted({warning for _, own in replies for warning in own} - self._warned):
+        self._arrays = [arrays for arrays, *_ in replies]
+        for warning in sorted({warning for _, warnings, *_ in replies for warning in warnings} - self._warned):
             self._warned.add(warning)
-            log(f"Warning: {warning}")
+            log(f"Note: {warning}")
+        return replies
 
     def _joined(self, keys: Iterable[Key]) -> Arrays:
         """Copies, since a block writes into its arrays again."""

@@ -36,6 +36,12 @@ class HostTask(EnvSource):
     """Whether to score an info's `is_success`. By default, if the env gives it in a short random play."""
     state: bool = True
     """Whether central critics see the env's `state()`, if it has one. Otherwise they see all observations."""
+    mask: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
+    """The name of the action mask in an observation or info, if it is not `action_mask`; false if there is none."""
+    waits: Literal[True] | None = None
+    """Whether an agent can be without a move and act again later. By default, if a short random play shows that."""
+    find_time_limit: bool = True
+    """Whether training treats a time limit that the env reports as termination as a truncation."""
     reader_version: Literal[1] | None = None
     """1 is for stored runs that have no `state` key: only a plain 'action_mask' is a mask, and so on."""
 
@@ -98,7 +104,7 @@ class Gymnasium(HostTask):
     """A Gymnasium env. `env` is an id such as CartPole-v1 or `module:id`, or a function that builds the env."""
 
     multi_agent: bool | None = None
-    """Whether each entry of its Tuple or Dict spaces is an agent. By default, if there is a reward for each."""
+    """Whether each entry of its Tuple or Dict spaces is an agent. It must be given if there is only one reward."""
 
     _builder = GymnasiumBuilder
 

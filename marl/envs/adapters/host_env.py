@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from marl.envs.adapters.block_env import BlockEnv
+from marl.envs.adapters.portable.counters import Numbers
 from marl.envs.adapters.portable.simulations import Arrays, Block, Build, Sample
 from marl.envs.adapters.portable.survey import Reading
 from marl.envs.adapters.snapshots import NotRestored
@@ -17,7 +18,7 @@ from marl.envs.canvas import CannotDraw
 
 
 class HostEnv(BlockEnv):
-    """An unfinished episode is saved as the actions taken so far, and restored by playing them again from its seed.
+    """An unfinished episode is saved as its seed, the env's counters and the actions so far, and is played again.
 
     Args:
         hold: makes a holder, of which `workers` share the envs.
@@ -43,11 +44,14 @@ class HostEnv(BlockEnv):
     def _set_seed(self, seed: int | None) -> None:
         super()._set_seed(seed)
         self._history: list[list[Arrays]] = [[] for _ in self._episodes]
+        self._counters: dict[int, Numbers] = {}
 
     def _start(self, envs: Sequence[int]) -> None:
         for i in envs:
             self._history[i] = []
-        super()._start(envs)
+        replies = self._call("reset", {i: self._episode_seed(i) for i in envs})
+        for share, (*_, counters) in zip(self._shares, replies, strict=True):
+            self._counters |= {share[i]: numbers for i, numbers in counters.items()}
 
     def _advance(self, actions: Sequence[Arrays]) -> None:
         for history, own in zip(self._history, actions, strict=True):
@@ -56,8 +60,10 @@ class HostEnv(BlockEnv):
 
     def bookmark(self) -> Callable[[], None]:
         episodes, arrays, histories = list(self._episodes), self._arrays, [(own, len(own)) for own in self._history]
+        counters = dict(self._counters)
 
         def go_back() -> None:
+            self._counters = counters
             self._episodes, self._arrays, self._history = episodes, arrays, [own[:n] for own, n in histories]
 
         return go_back
@@ -65,13 +71,16 @@ class HostEnv(BlockEnv):
     def snapshot(self) -> dict[str, Any]:
         actions = [{key: np.stack([a[key] for a in own]) for key in own[0]} if own else {} for own in self._history]
         seen = self._joined(self._observed)
-        return {"seed": self._seed, "episodes": self._episodes, "actions": actions, "seen": seen}
+        counters = dict(sorted(self._counters.items()))
+        return {"seed": self._seed, "episodes": self._episodes, "counters": counters, "actions": actions, "seen": seen}
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self._seed, self._episodes = snapshot["seed"], snapshot["episodes"]
         self._history = [
             [dict(zip(own, row, strict=True)) for row in zip(*own.values(), strict=True)] for own in snapshot["actions"]
         ]
+        self._counters = snapshot.get("counters", {})
+        self._call("set_counters", self._counters)
         self._call("reset", {i: self._episode_seed(i) for i in range(len(self._episodes))})
         for t in range(max(map(len, self._history))):
             self._call("step", {i: history[t] for i, history in enumerate(self._history) if t < len(history)})
@@ -92,7 +101,8 @@ class HostEnv(BlockEnv):
             seed, steps, seen = self._drawn.get(i, (None, 0, {}))
             if seed != self._episode_seed(i) or steps > len(history):
                 seed, steps = self._episode_seed(i), 0
-                seen, _ = ask(double, "reset", {0: seed})
+                ask(double, "set_counters", {0: self._counters[i]})
+                seen, *_ = ask(double, "reset", {0: seed})
             for action in history[steps:]:
                 seen, _ = ask(double, "step", {0: action})
             self._drawn[i] = seed, len(history), seen

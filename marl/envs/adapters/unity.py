@@ -29,6 +29,7 @@ from marl.settings import BadSetting, Steps
 
 MAX_PLAYERS = 32
 EDITOR_PORT = 5004
+Pixels = Annotated[int, Field(ge=1, le=16_384)]
 
 
 class Unity(EnvSource):
@@ -48,6 +49,10 @@ class Unity(EnvSource):
     port: Annotated[int, Field(ge=1024, le=65_535)] = EDITOR_PORT
     """The one that the editor connects to. Players get free ones."""
     time_scale: Annotated[float, Field(gt=0, le=100)] = 20.0
+    window: tuple[Pixels, Pixels] = (84, 84)
+    """The width and height of a player's window. Cameras have sizes of their own."""
+    quality_level: Annotated[int, Field(ge=0, le=100)] | None = 5
+    """For `QualitySettings.SetQualityLevel`. With None, the build's own."""
     parameters: dict[Annotated[str, Field(pattern=r"^[ -~]+$")], Annotated[float, Field(ge=-1e38, le=1e38)]] = field(
         default_factory=dict
     )
@@ -131,13 +136,14 @@ class UnityEnv(BlockEnv):
     """A `Scene` in a worker for each env. Seeding it starts its players again."""
 
     def __init__(self, task: Unity, cast: Cast, scenes: list[Holder], device: torch.device, split: Split) -> None:
-        survey = _survey(task, cast)
-        super().__init__(survey, Reading(max_steps=task.max_steps), len(scenes), len(scenes), device)
+        survey, reading = _survey(task, cast), Reading(max_steps=task.max_steps, find_time_limit=False)
+        super().__init__(survey, reading, len(scenes), len(scenes), device)
+        self.channels_first = True
         self._blocks, self._for_training, self._token = scenes, split == "train", object()
         self._editor = scenes[0] if isinstance(scenes[0], _Editor) else None
         first = {agents[0]: group for group, agents in self._layout.groups.items()}
         groups = {name: first[f"{label(name)}_0"] for name in cast.behaviors}
-        self._laying_out = (self._layout, cast.behaviors, groups)
+        self._laying_out = (self._layout, cast, groups)
 
     def snapshot(self) -> dict[str, Any]:
         return {}
@@ -183,13 +189,11 @@ def _survey(task: Unity, cast: Cast) -> Survey:
         survey.spaces |= dict.fromkeys(agents, _spaces(behavior))
         survey.alike |= dict.fromkeys(agents, kind)
         survey.masked |= dict.fromkeys(agents if behavior.branches else ())
-        if not task.graphics and any(len(shape) == 3 for shape in behavior.sensors):
-            survey.remarks.append(f"{group} has a visual sensor. If that is a camera, it needs task.graphics=true.")
-    if cast.apart:
-        survey.remarks.append(
-            "Agents decide or begin at different times. A recurrent model's memory follows the scene's steps and "
-            "episodes here, but each agent's own in Unity, so an exported one would act otherwise."
-        )
+        if not task.graphics and name in cast.blind:
+            survey.doubts.append(
+                f"A visual sensor of {group} showed nothing under random play, as a camera does without graphics. Set "
+                "task.graphics=true."
+            )
     return survey
 
 

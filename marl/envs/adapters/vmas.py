@@ -24,8 +24,8 @@ from torchrl.envs import EnvBase
 
 from marl.envs.adapters.groups import group_agents
 from marl.envs.adapters.layouts import leaf_specs
+from marl.envs.adapters.object_state import capture, put_back
 from marl.envs.adapters.portable.gym_spaces import flatten
-from marl.envs.adapters.vmas_state import capture, put_back
 from marl.envs.canvas import CannotDraw
 from marl.envs.game import Split
 from marl.envs.tasks import EnvSource
@@ -36,13 +36,10 @@ from marl.specs.layout import set_specs, to_tensordict
 from marl.specs.spaces import Data, nest, unnest
 
 OWN_SCENARIOS = {"speaker_listener": "marl.games.vmas_speaker_listener.Scenario"}
-SHARED_GOAL = {
-    "simple_speaker_listener": "task=speaker_listener, or task.scenario=speaker_listener to stay in VMAS",
-    "simple_reference": "task=reference",
-    "simple_adversary": "task=pettingzoo task.env=mpe2.simple_adversary_v3",
-    "simple_push": "task=pettingzoo task.env=mpe2.simple_push_v3",
-}
-"""Scenarios that draw one goal for the whole batch, and what to use instead."""
+SHARED_DRAW = (
+    "The scenario draws part of an observation once for all envs, so a batch shows one goal and scores mislead. In "
+    "reset_world_at, draw a value for each env. To train on it as it is, set task.shared_goal=true."
+)
 
 
 class VMAS(EnvSource):
@@ -54,6 +51,10 @@ class VMAS(EnvSource):
     max_steps: Steps = 100
     options: dict[str, Any] = field(default_factory=dict)
     """The scenario's own arguments, such as `n_agents`."""
+    shared_goal: bool = False
+    """Whether all envs of a batch may have the same goal, as in four of VMAS's own scenarios."""
+    find_time_limit: bool = True
+    """Whether training treats a time limit that the scenario reports as `done` as a truncation."""
 
     def validate(self) -> None:
         if isinstance(self.scenario, str) and self.scenario.endswith(".py"):
@@ -63,15 +64,14 @@ class VMAS(EnvSource):
     def imports(self) -> list[str]:
         return [self.scenario] if isinstance(self.scenario, str) and "." in self.scenario else []
 
-    def warning(self) -> str | None:
-        if not isinstance(self.scenario, str) or self.scenario not in SHARED_GOAL:
-            return None
-        return (
-            f"VMAS's {self.scenario} draws one goal for all envs of a batch, and again only when all of them reset, "
-            f"so scores mislead. Use {SHARED_GOAL[self.scenario]}."
-        )
-
     def make(self, num_envs: int, device: torch.device, split: Split) -> EnvBase:
+        bundled = isinstance(self.scenario, str) and "." not in self.scenario
+        shares = split == "train" and not (bundled or self.shared_goal) and _shares_a_draw(self._open(16, device))
+        env = self._open(num_envs, device)
+        env.find_time_limit, env.doubts = self.find_time_limit, (SHARED_DRAW,) if shares else ()
+        return env
+
+    def _open(self, num_envs: int, device: torch.device) -> "VmasEnv":
         with warnings.catch_warnings():
             # VMAS only warns about an argument that a scenario does not know.
             warnings.filterwarnings("error", "Scenario kwargs")
@@ -91,7 +91,9 @@ class VMAS(EnvSource):
         vmas, name = _vmas(), OWN_SCENARIOS.get(self.scenario, self.scenario)
         bundled = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
         if name in bundled:
-            return name
+            from marl.envs.adapters.vmas_goals import SCENARIOS  # It imports VMAS.
+
+            return SCENARIOS[name]() if name in SCENARIOS and not self.shared_goal else name
         if name.endswith(".py"):
             if not Path(name).is_file() or "Scenario" not in (defined := runpy.run_path(name)):
                 raise UserError(f"task.scenario must be a file that defines a class `Scenario`, but {name} is not.")
@@ -101,6 +103,13 @@ class VMAS(EnvSource):
             return getattr(importlib.import_module(module), member)()
         except (ModuleNotFoundError, AttributeError, ValueError):
             raise unknown("VMAS scenario", name, sorted([*bundled, *OWN_SCENARIOS])) from None
+
+
+def _shares_a_draw(env: "VmasEnv") -> bool:
+    """Return whether part of a first observation changes from reset to reset, but never from env to env."""
+    resets = [[x.reshape(len(x), -1).float() for x in env.reset().values(True, True)] for _ in range(12)]
+    seen = torch.stack([torch.cat(leaves, 1) for leaves in resets])
+    return bool(((seen == seen[:, :1]).flatten(0, 1).all(0) & (seen != seen[:1]).flatten(0, 1).any(0)).any())
 
 
 @functools.cache
@@ -174,7 +183,7 @@ class VmasEnv(EnvBase):
         for name, members in self._groups.items():
             space = self._vmas.observation_space[members[0]]
             leaves = [flatten(space, observations[i], (name, "observation")) for i in members]
-            data |= {key: torch.stack([own[key] for own in leaves], 1).float() for key in leaves[0]}
+            data |= {key: torch.stack([agent[key] for agent in leaves], 1).float() for key in leaves[0]}
         if hasattr(self._vmas.scenario, "success"):
             success: Tensor = self._vmas.scenario.success()
             data["success",] = success.float()[:, None]
@@ -205,9 +214,14 @@ class VmasEnv(EnvBase):
             "seed": self._seed,
             "calls": self._calls,
             "steps": self._vmas.steps,
-            "world": capture(self._vmas),
+            "world": capture(self._roots(), self._vmas),
         }
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self._seed, self._calls, self._vmas.steps = snapshot["seed"], snapshot["calls"], snapshot["steps"]
-        put_back(self._vmas, snapshot["world"])
+        put_back(self._roots(), snapshot["world"])
+
+    def _roots(self) -> dict[str, Any]:
+        """VMAS cannot save its state, and a scenario may keep it in any attribute of these."""
+        entities = {f"{i} {entity.name}": entity for i, entity in enumerate(self._vmas.world.entities)}
+        return entities | {"world": self._vmas.world, "scenario": self._vmas.scenario}

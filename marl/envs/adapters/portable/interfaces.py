@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import typing
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,8 +74,8 @@ class Interface:
         remarks: what a user should know of how the env was read so far.
     """
 
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, mask_names: Sequence[str]) -> None:
+        self.env, self.mask_names = env, mask_names
         self.remarks: set[str] = set()
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
@@ -117,9 +117,8 @@ class Parallel(Interface):
                 raise UserError(f"A ParallelEnv must return dicts by agent, got {shown(value)}.")
         return values
 
-    @staticmethod
-    def _masks(infos: ByAgent) -> ByAgent:
-        if not (isinstance(masks := mask_in(infos), Mapping) or masks is None):
+    def _masks(self, infos: ByAgent) -> ByAgent:
+        if not (isinstance(masks := mask_in(infos, self.mask_names), Mapping) or masks is None):
             raise UserError("The infos have an action_mask that is no agent's. Put it in infos[agent]['action_mask'].")
         return masks or {}
 
@@ -131,8 +130,8 @@ class TurnBased(Interface):
     from `last()`, so at its next turn it also gets whatever that sum differs by.
     """
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
+    def __init__(self, env: Any, mask_names: Sequence[str]) -> None:
+        super().__init__(env, mask_names)
         self._inner = env  # Below the wrappers that only pass attributes on, which is slow.
         while derives_from(self._inner, "BaseWrapper") and type(self._inner).__name__ in _CHECKERS:
             self._inner = self._inner.env
@@ -193,9 +192,11 @@ class TurnBased(Interface):
 class Single(Interface):
     """A Gymnasium env as one agent."""
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self._ask = next((x.action_masks for x in layers(env) if callable(getattr(x, "action_masks", None))), None)
+    def __init__(self, env: Any, mask_names: Sequence[str]) -> None:
+        super().__init__(env, mask_names)
+        # Of the two usual names, only the last is that of a method.
+        methods = (getattr(layer, name, None) for layer in layers(env) for name in mask_names[-1:])
+        self._ask = next(filter(callable, methods), None)
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
         return {"agent": (self.env.observation_space, self.env.action_space)}
@@ -221,8 +222,8 @@ class Several(Single):
         team_reward: whether one number may stand for the rewards of all.
     """
 
-    def __init__(self, env: Any, team_reward: bool) -> None:
-        super().__init__(env)
+    def __init__(self, env: Any, mask_names: Sequence[str], team_reward: bool) -> None:
+        super().__init__(env, mask_names)
         self._team_reward, self._by_name = team_reward, kind(env.action_space) == "Dict"
         self._index = {i if self._by_name else f"agent_{i}": i for i in _entries(env.action_space)}
         self._idle: dict[Any, Any] = {}
@@ -252,7 +253,7 @@ class Several(Single):
         return moment
 
     def _moment(self, observations: Any, info: Any) -> Moment:
-        masks = self._ask() if self._ask else mask_in(info)
+        masks = self._ask() if self._ask else mask_in(info, self.mask_names)
         infos = info if isinstance(info, Mapping) else self._split(info, "info", True)
         by_agent = {} if masks is None else self._split(masks, "action_mask")
         return Moment(self._split(observations, "observation"), infos, list(self._index), masks=by_agent)
@@ -278,9 +279,9 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(env.env)] if derives_from(env, "Wrapper") else [env]
 
 
-def interface_of(env: Any, multi_agent: bool = False) -> Interface:
+def interface_of(env: Any, mask_names: Sequence[str], multi_agent: bool = False) -> Interface:
     if derives_from(env, "turn_based_aec_to_parallel_wrapper"):  # It would have everyone act, and use one's action.
-        return TurnBased(env.aec_env)
+        return TurnBased(env.aec_env, mask_names)
     if derives_from(env, "ParallelEnv", "AECEnv"):
-        return Parallel(env) if derives_from(env, "ParallelEnv") else TurnBased(env)
-    return Several(env, team_reward=True) if multi_agent else Single(env)
+        return Parallel(env, mask_names) if derives_from(env, "ParallelEnv") else TurnBased(env, mask_names)
+    return Several(env, mask_names, team_reward=True) if multi_agent else Single(env, mask_names)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Dict
 
 import numpy as np
@@ -27,9 +27,9 @@ Legal = Dict[Key, np.ndarray]
 """For discrete leaves of an action, booleans `[component, value]`. A short component is padded with False."""
 
 
-def mask_in(entries: Any) -> Any:
+def mask_in(entries: Any, names: Sequence[str]) -> Any:
     """The mask of an info or observation, or None."""
-    return entries.get(MASK_NAMES[0], entries.get(MASK_NAMES[1])) if isinstance(entries, Mapping) else None
+    return next((entries[name] for name in names if name in entries), None) if isinstance(entries, Mapping) else None
 
 
 class MaskReader:
@@ -41,10 +41,17 @@ class MaskReader:
         exists: what is legal without a mask.
     """
 
-    def __init__(self, name: Any, observation_space: Any, action_space: Any, plain_only: bool = False) -> None:
-        self._name, self._actions, self._plain_only = name, action_space, plain_only
+    def __init__(
+        self,
+        name: Any,
+        observation_space: Any,
+        action_space: Any,
+        mask_names: Sequence[str] = MASK_NAMES,
+        plain_only: bool = False,
+    ) -> None:
+        self._name, self._actions, self._mask_names, self._plain_only = name, action_space, mask_names, plain_only
         seen = leaves(observation_space)
-        places = {path[: i + 1] for path in seen for i, entry in enumerate(path) if entry in MASK_NAMES}
+        places = {path[: i + 1] for path in seen for i, entry in enumerate(path) if entry in mask_names}
         places &= {MASK_NAMES[:1]} & seen.keys() if plain_only else places
         if len(places) > 1:
             raise UserError(
@@ -72,10 +79,17 @@ class MaskReader:
         if self._plain_only:
             own = part(observation, self.path, self._name) if self.path else None
             return observation, info.get(MASK_NAMES[0], own) if isinstance(info, Mapping) else own
-        mask = mask_in(observation) if self.path is None else part(observation, self.path, self._name)
+        mask = part(observation, self.path, self._name) if self.path else mask_in(observation, self._mask_names)
         if self._bare and isinstance(observation, Mapping):  # PettingZoo allows a space for this entry alone.
             observation = observation.get("observation", observation)
-        return observation, next((own for own in (mask, mask_in(info), asked) if own is not None), None)
+        return observation, next((x for x in (mask, mask_in(info, self._mask_names), asked) if x is not None), None)
+
+    def fits(self, value: Any) -> bool:
+        """Return whether a value could be a mask."""
+        try:
+            return bool(self.read(value, acting=False))
+        except (ValueError, TypeError):
+            return False
 
     def read(self, mask: Any, acting: bool) -> Legal:
         """As in Gymnasium, a component with no legal value takes its first, if the agent must act."""

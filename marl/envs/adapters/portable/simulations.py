@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict
 
 import numpy as np
 
+from marl.envs.adapters.portable.counters import Numbers, counters_of, numbers_of
 from marl.envs.adapters.portable.global_generators import OwnGenerators, generators_from_zero, generators_kept
 from marl.envs.adapters.portable.gym_spaces import Key, dotted, key_of, leaves, part, unflatten
 from marl.envs.adapters.portable.interfaces import Moment, interface_of, number
@@ -86,7 +87,7 @@ class Simulation:
 
     def __init__(self, env: Any, layout: Layout, row: Arrays, warnings: set[str]) -> None:
         self.env, self._layout, self._row, self._warn = env, layout, row, warnings.add
-        self._interface = interface_of(env, layout.survey.multi_agent)
+        self._interface = interface_of(env, layout.reading.mask_names, layout.survey.multi_agent)
         self._generators = OwnGenerators()
         groups = layout.groups.items()
         self._seats = {a: _Seat(layout, row, name, i) for name, agents in groups for i, a in enumerate(agents)}
@@ -154,11 +155,6 @@ class Simulation:
             seat.active[...] = acting = agent in self._acting
             seat.left[0] = agent in self._left
             seat.show(agent, moment, acting)
-        if not (self._layout.survey.waits or moment.over) and len(self._acting | self._left) < len(self._seats):
-            self._warn(
-                "an agent has no move, which never happened under random play. Off-policy algorithms will value its "
-                "blank observation, not its next turn. Use an on-policy algorithm."
-            )
         if self._state:
             try:
                 state = self.env.state()
@@ -206,19 +202,29 @@ class Block:
         self._arrays = layout.arrays(count)
         self._warnings: set[str] = set()
         self._simulations = [
-            Simulation(
-                build_alike(build), layout, {key: array[i] for key, array in self._arrays.items()}, self._warnings
-            )
+            Simulation(build_alike(build), layout, {key: x[i, ...] for key, x in self._arrays.items()}, self._warnings)
             for i in range(count)
         ]
-        if len({id(getattr(own.env, "unwrapped", own.env)) for own in self._simulations}) < count:
+        self._cores = [getattr(simulation.env, "unwrapped", simulation.env) for simulation in self._simulations]
+        self._first: dict[int, Numbers] = {}
+        if len(set(map(id, self._cores))) < count:
             raise UserError("task.env returns the same env at every call. Let it build a new one each time.")
 
-    def reset(self, seeds: Mapping[int, int]) -> tuple[Arrays, set[str]]:
+    def reset(self, seeds: Mapping[int, int]) -> tuple[Arrays, set[str], dict[int, Numbers]]:
+        """Also return the counters with which each of these envs went into its reset."""
+        counters = {i: counters_of(self._cores[i], self._first[i]) if i in self._first else {} for i in seeds}
         with generators_kept():
             for i, seed in seeds.items():
                 self._simulations[i].reset(seed)
+                if i not in self._first:
+                    self._first[i] = numbers_of(self._cores[i])
                 pulse()
+        return self._arrays, self._warnings, counters
+
+    def set_counters(self, counters: Mapping[int, Numbers]) -> tuple[Arrays, set[str]]:
+        """Put back the counters that `reset` returned."""
+        for i, changed in counters.items():
+            getattr(self._cores[i], "__dict__", {}).update({**self._first.get(i, {}), **changed})
         return self._arrays, self._warnings
 
     def step(self, actions: Mapping[int, Arrays]) -> tuple[Arrays, set[str]]:

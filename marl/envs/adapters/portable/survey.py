@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,13 +35,14 @@ from marl.envs.adapters.portable.interfaces import (
     interface_of,
     layers,
 )
-from marl.envs.adapters.portable.masks import Legal, MaskReader
+from marl.envs.adapters.portable.masks import MASK_NAMES, Legal, MaskReader
 from marl.envs.adapters.portable.serving import pulse
 from marl.errors import UserError
-from marl.specs.limits import INFINITY
+from marl.specs.limits import INFINITY, LIKE_A_MASK, NAMES_ACTIONS
 
 MIN_STEPS, MAX_STEPS = 50, 1_000
 """Whole episodes are played until there have been so many steps, but never more than the second number."""
+KEYS_OF = "For a function that builds the env, give the key to marl.Gymnasium(env=...) or marl.PettingZoo(env=...)."
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,19 @@ class Reading:
     success: bool | None = None
     state: bool = True
     multi_agent: bool | None = None
+    mask: str | bool | None = None
+    waits: bool | None = None
+    find_time_limit: bool = True
     reader_version: int | None = None
 
+    @property
+    def mask_names(self) -> tuple[str, ...]:
+        if self.mask is None:
+            return MASK_NAMES
+        return (self.mask,) if isinstance(self.mask, str) else ()
+
     def masks(self, name: Any, spaces: tuple[Any, Any]) -> MaskReader:
-        return MaskReader(name, *spaces, plain_only=bool(self.reader_version))
+        return MaskReader(name, spaces[0], spaces[1], self.mask_names, plain_only=bool(self.reader_version))
 
 
 @dataclass
@@ -67,6 +77,7 @@ class Survey:
         alike: for each agent, a number that agents with equal spaces share.
         masked: the agents that have masks, each with the mask's shape if it is one array for one discrete space.
         waits: whether an agent that has not left can be without a move.
+        doubts: as in a `Contract`, like `remarks`.
     """
 
     spaces: dict[Any, tuple[Any, Any]]
@@ -76,6 +87,7 @@ class Survey:
     masked: dict[Any, tuple[int, ...] | None] = field(default_factory=dict)
     state_space: Any = None
     success: bool = False
+    doubts: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
 
@@ -83,20 +95,21 @@ def survey(env: Any, reading: Reading) -> Survey:
     """Unless `reading` says which, a Gymnasium env has several agents if it gives a reward for each."""
     _require_supported_env(env, reading)
     multi_agent = False if reading.reader_version else reading.multi_agent
-    several = isinstance(interface_of(env), Single) and Several.fits(env)
+    names = reading.mask_names
+    several = isinstance(interface_of(env, names), Single) and Several.fits(env)
     if multi_agent and not several:
         raise UserError("task.multi_agent needs both spaces to be a Tuple, or a Dict, with one entry for each agent.")
     with generators_from_zero():
         if several and (multi_agent or (multi_agent is None and isinstance(env.action_space, (list, tuple)))):
-            return _Play(Several(env, team_reward=True), reading).run()
-        if guess := several and multi_agent is None:
+            return _Play(Several(env, names, team_reward=True), reading).run()
+        if open_question := several and multi_agent is None:
             with contextlib.suppress(OneAgent):
-                return _Play(Several(env, team_reward=False), reading).run()
-        found = _Play(interface_of(env), reading).run()
-    if guess:
-        found.remarks.append(
-            "The env gives one reward, so one agent sees everything and takes every action. If each entry of its "
-            "spaces is an agent, set task.multi_agent=true."
+                return _Play(Several(env, names, team_reward=False), reading).run()
+        found = _Play(interface_of(env, names), reading).run()
+    if open_question and len(env.action_space.spaces) > 1:
+        found.doubts.append(
+            "The env's spaces have the same entries, but it gives one reward. If each entry is an agent of a team, set "
+            f"task.multi_agent=true. If one agent sees everything and takes every action, set it to false. {KEYS_OF}"
         )
     return found
 
@@ -131,7 +144,11 @@ class _Play:
             require_supported(seen, (str(agent), "observation"))
             require_supported(acted, (str(agent), "action"))
         self.readers = {agent: reading.masks(agent, own) for agent, own in spaces.items()}
-        self.found = Survey(spaces, isinstance(interface, Several), isinstance(interface, TurnBased))
+        self.found = Survey(
+            spaces, isinstance(interface, Several), bool(reading.waits) or isinstance(interface, TurnBased)
+        )
+        self.mask = reading.mask
+        self.suspects: dict[str, bool] = {}  # By name, whether an entry has always looked like a mask.
         self.found.masked = {agent: None for agent, reader in self.readers.items() if reader.path}
         self.has_state = reading.state and callable(getattr(interface.env, "state", None))
 
@@ -173,9 +190,41 @@ class _Play:
                 flat = isinstance(mask, np.ndarray) or (isinstance(mask, list) and np.isscalar(mask[0]))
                 whole = flat and () in legal and np.size(mask) == legal[()].size
                 self.found.masked[agent] = np.shape(mask) if whole else None
+            elif reader.exists:
+                self._note_suspects(reader, (moment.observations[agent], moment.infos.get(agent), moment.infos))
             if agent in moment.acting and not (moment.terminated.get(agent) or moment.truncated.get(agent)):
                 actions[agent] = self._sample(self.found.spaces[agent][1], {**reader.exists, **legal})
         return actions
+
+    def _note_suspects(self, reader: MaskReader, places: Iterable[Any]) -> None:
+        for entries in (place for place in places if isinstance(place, Mapping)):
+            for name, value in entries.items():
+                of_a_set = str(name).endswith("entities_mask")
+                if isinstance(name, str) and re.search(LIKE_A_MASK, name) and not (np.isscalar(value) or of_a_set):
+                    suspect = value is not None and (bool(re.search(NAMES_ACTIONS, name)) or reader.fits(value))
+                    self.suspects[name] = self.suspects.get(name, True) and suspect
+            self._note_suspects(reader, entries.values())
+
+    def _require_no_unread_mask(self) -> None:
+        env = self.interface.env
+        if isinstance(self.mask, str):
+            raise UserError(
+                f"task.mask={self.mask} names no entry of the env's observations or infos, and no method of a "
+                "Gymnasium env. Give the name that its mask has."
+            )
+        if self.mask is False or not any(reader.exists for reader in self.readers.values()):
+            return
+        if not isinstance(self.interface, Single) and callable(getattr(env, "action_masks", None)):
+            raise UserError(
+                "PettingZoo has no rule for action_masks(), so it would be ignored. Put each agent's mask in its "
+                "observation or info, as 'action_mask'."
+            )
+        methods = [name for layer in layers(env) for name in dir(type(layer)) if re.search("^[^_].*ction_?mask", name)]
+        if names := sorted(name for name, suspect in self.suspects.items() if suspect) or methods:
+            self.found.doubts.append(
+                f"The env's '{names[0]}' looks like an action mask, but would not be used as one. If it has a 1 for "
+                f"each legal action, set task.mask={names[0]}. If the env has no mask, set task.mask=false. {KEYS_OF}"
+            )
 
     def _sample(self, space: Any, legal: Legal) -> Any:
         values = {}
@@ -216,20 +265,8 @@ class _Play:
         for agent, spaces in interface.spaces().items():
             if repr(spaces) != repr(found.spaces.get(agent)):
                 raise UserError(f"The spaces of {agent!r} change during play. Give the largest always, and a mask.")
-        unread = not (found.masked or isinstance(interface, Single) or self.old)
-        if unread and callable(getattr(interface.env, "action_masks", 0)):
-            raise UserError(
-                "PettingZoo has no rule for action_masks(), so it would be ignored. Put each agent's mask in its "
-                "observation or info, as 'action_mask'."
-            )
-        names = {
-            dotted(key_of(path))
-            for agent, reader in self.readers.items()
-            for path in reader.observed
-            if agent not in found.masked and reader.exists
-        }
-        if suspects := sorted(name for name in names if re.search(r"^mask$|legal|avail|action.*mask|valid_a", name)):
-            found.remarks.append(f"'{suspects[0]}' is read as an observation. If it is a mask, call it 'action_mask'.")
+        if not (found.masked or self.old):
+            self._require_no_unread_mask()
         found.remarks += sorted(interface.remarks)
         # Only the library knows which of its spaces are equal.
         pairs = list(found.spaces.values())

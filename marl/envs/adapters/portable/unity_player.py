@@ -32,6 +32,8 @@ class Launch:
     arguments: tuple[str, ...]
     graphics: bool
     time_scale: float
+    window: tuple[int, int]
+    quality_level: int | None
     parameters: dict[str, float]
     timeout: float
 
@@ -110,9 +112,10 @@ class Player:
             self._client.step()
         return list(self._reports())
 
-    def statistics(self) -> dict[str, list[float]]:
-        """What the scene has given its `StatsRecorder` since the last call."""
-        return {name: [x for x, _ in own] for name, own in self._statistics.get_and_reset_stats().items()}
+    def statistics(self) -> list[tuple[str, float, str]]:
+        """Return what the scene has given its `StatsRecorder` since the last call: name, value and aggregation."""
+        recorded = self._statistics.get_and_reset_stats()
+        return [(name, value, method.name) for name, entries in recorded.items() for value, method in entries]
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -149,7 +152,11 @@ class Player:
         engine, parameters = EngineConfigurationChannel(), EnvironmentParametersChannel()
         # A frame stands for a fixed time, and takes no longer than it must.
         engine.set_configuration_parameters(
-            time_scale=self._launch.time_scale, target_frame_rate=-1, capture_frame_rate=60
+            *self._launch.window,
+            quality_level=self._launch.quality_level,
+            time_scale=self._launch.time_scale,
+            target_frame_rate=-1,
+            capture_frame_rate=60,
         )
         for name, value in self._launch.parameters.items():
             parameters.set_float_parameter(name, value)
@@ -219,6 +226,8 @@ def _loopback_server(port: int, wait: Any) -> Any:
             except RuntimeError:
                 raise UserError(f"task.port={port} is in use. End the run that has it, or choose another.") from None
             self.server.start()
+            # The client stops it at once, which may cancel the answer that tells Unity to quit.
+            self.server.stop = lambda _, stop=self.server.stop: stop(QUIT).wait()
             self.is_open = True
 
         def poll_for_timeout(self, poll_callback: Any = None) -> None:

@@ -37,12 +37,14 @@ class Cast:
 
     Attributes:
         most: how many agents each behaviour had at once.
-        apart: whether an agent waited, or began an episode, while another played.
+        blind: the behaviours with a visual sensor that never showed two different values.
+        sums: the statistics that are recorded as sums.
     """
 
     behaviors: dict[str, Behavior] = field(default_factory=dict)
     most: dict[str, int] = field(default_factory=dict)
-    apart: bool = False
+    blind: set[str] = field(default_factory=set)
+    sums: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -105,24 +107,30 @@ class Scene:
     def survey(self, expected: list[str]) -> Cast:
         player, cast, rng = self._restarted(0), Cast(), np.random.default_rng(0)
         playing: set[tuple[str, int]] = set()
+        shades: dict[tuple[str, int], set[float]] = defaultdict(set)
         reports = player.reset()
         for step in range(MAX_STEPS):
             cast.behaviors = player.behaviors
             asking = {(own.behavior, own.id): own for own in reports if not own.ended}
             playing -= {(own.behavior, own.id) for own in reports if own.ended}
-            cast.apart |= bool(asking and playing and playing != asking.keys())
+            for report in asking.values():
+                for i, image in ((i, x) for i, x in enumerate(report.observations) if x.ndim == 3):
+                    shades[report.behavior, i] |= {float(image.min()), float(image.max())}
             playing |= asking.keys()
             for name in cast.behaviors:
                 cast.most[name] = max(cast.most.get(name, 1), sum(own == name for own, _ in playing))
             if step >= MIN_STEPS and set(expected) <= set(map(label, cast.behaviors)):
+                cast.blind = {name for (name, _), seen in shades.items() if len(seen) == 1}
+                cast.sums = {name for name, _, method in player.statistics() if method == "SUM"}
                 return cast
             reports = player.step({key: _at_random(cast.behaviors[key[0]], own, rng) for key, own in asking.items()})
         found = sorted(map(label, cast.behaviors))
         raise unknown("behaviour in task.agents:", min(set(expected) - set(found)), found)
 
-    def lay_out(self, layout: Layout, behaviors: dict[str, Behavior], groups: dict[str, str]) -> None:
+    def lay_out(self, layout: Layout, cast: Cast, groups: dict[str, str]) -> None:
         """`groups` are by behaviour."""
-        self._layout, self._behaviors, self._arrays, self._over = layout, behaviors, layout.arrays(1), False
+        self._layout, self._behaviors, self._arrays, self._over = layout, cast.behaviors, layout.arrays(1), False
+        self._sums = set(cast.sums)
         self._slots = {
             name: [_Slot(layout, self._arrays, group, i) for i in range(len(layout.groups[group]))]
             for name, group in groups.items()
@@ -154,8 +162,12 @@ class Scene:
         self._clear_outcome()
         ended = self._play_to_a_decision(self._player.step(chosen))
         self._steps += 1
-        for name, values in self._player.statistics().items():
-            self._statistics[name] += values
+        for name, value, method in self._player.statistics():
+            if method == "MOST_RECENT":
+                self._statistics[name].clear()
+            elif method == "SUM":
+                self._sums.add(name)
+            self._statistics[name].append(value)
 
         interrupted = [slot for slot, report in ended.items() if report.interrupted]
         playing = any(slot.id is not None for slot in self._all)
@@ -174,8 +186,9 @@ class Scene:
         return self._arrays, set()
 
     def infos(self) -> list[list[tuple[Key, int, float]]]:
-        """Means over this episode."""
-        entries: list[tuple[Key, int, Any]] = [(("info", name), 0, x) for name, x in self._statistics.items()]
+        """Return the statistics of this episode. A sum to which nothing was added is 0."""
+        statistics = {**self._statistics, **{name: [sum(self._statistics[name])] for name in self._sums}}
+        entries: list[tuple[Key, int, Any]] = [(("info", name), 0, x) for name, x in statistics.items()]
         entries += [((own.group, "info", "cumulative_reward"), own.index, own.returns) for own in self._all]
         return [[(key, index, float(np.mean(values))) for key, index, values in entries if values]]
 
