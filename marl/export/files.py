@@ -21,17 +21,19 @@ from marl.evaluation.conditions import adapted, trained_task
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.trained import load_policy
 from marl.export import Format
+from marl.export.normalisers import Normaliser, normalisers_of
 from marl.export.runtime import Runtime
 from marl.export.signature import Signature
 from marl.export.tracing import trace
 from marl.export.unity import UnitySignature
-from marl.export.verification import AGREEMENT, Comparison, rows_of
+from marl.export.verification import Comparison, rows_of
 from marl.games.referential import MAX_UNSHARED, Discrimination
 from marl.nets.policy import Policy
 from marl.nets.sending import team_messages
 from marl.notices import log
 from marl.randomness import Random
 from marl.runs.folder import CannotWrite, replacing
+from marl.specs.spaces import Key
 
 FORMAT_VERSION = 1
 EPISODES = 100
@@ -47,19 +49,17 @@ def export_run(
     checkpoint: str,
     task: Task | None,
     trust_code: bool,
+    normalised_inputs: bool = False,
 ) -> dict[str, dict[str, Any]]:
     policy, folder = load_policy(run, checkpoint, "cpu", trust_code), Path(out).expanduser()
     for actor in (actor for actor in policy.actors if actor.draws):
         log(f"Note: '{actor.group.name}' has no network of its own, so it gets no file.")
-    if policy.statistics:
-        log(
-            "Note: the files take observations after the env's normalising transforms, whose statistics are in best.pt."
-        )
     task = trained_task(policy, task)
     if policy.contract.block > 1 or whole_blocks(task, 1) > 1:
         policy, task = _with_own_candidates(policy, task)
     kind = UnitySignature if format == "unity" else Signature
-    signatures = [kind(actor).eval() for actor in policy.actors if not actor.draws]
+    normalisers = _normalisers(policy, task) if policy.statistics and not normalised_inputs else {}
+    signatures = [kind(actor, normalisers.get(actor.group.name)).eval() for actor in policy.actors if not actor.draws]
     for signature in signatures:
         _require_room(signature, folder)
     episodes = min(EPISODES, policy.origin["eval"]["episodes"])
@@ -92,6 +92,12 @@ def export_run(
     return descriptions
 
 
+def _normalisers(policy: Policy, task: Task) -> dict[str, dict[Key, Normaliser]]:
+    with contextlib.closing(open_env(task, 1, torch.device("cpu"), "test")) as env:
+        env.use_statistics(policy.statistics)
+        return {actor.group.name: normalisers_of(env, actor.group) for actor in policy.actors if not actor.draws}
+
+
 def _build(
     signatures: Sequence[Signature], policy: Policy, task: Task, episodes: int
 ) -> tuple[list[onnx.ModelProto], list[Comparison]]:
@@ -117,8 +123,6 @@ def _build(
                 f"No '{name}' acted in {episodes} test episodes, so its file cannot be verified. Give "
                 "marl.export_policy a `task` in which one does."
             )
-        if comparison.difference > AGREEMENT:
-            log(f"Warning: rounding moves the exported actions of '{name}' by up to {comparison.difference:.1e}.")
     return models, comparisons
 
 

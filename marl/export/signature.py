@@ -7,6 +7,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from marl.export.normalisers import Normaliser
 from marl.nets.actor import BaseActor
 from marl.nets.pointer import Pointer
 from marl.specs.spaces import Data, Key, Space, dotted
@@ -19,14 +20,24 @@ class Signature(nn.Module):
     """The `onnx` format: a tensor for each observation, mask and action, named by its key.
 
     Outside the file, rows `[row, ...]` go by their batch keys, and by `agent_key` and `memory_key`.
+
+    Args:
+        normalisers: those of the env, by the keys of the observations, which the file then takes raw.
     """
 
-    def __init__(self, actor: BaseActor) -> None:
+    steps_only_when_acting = False
+    """Whether the file will run only at an agent's own decisions, with a blank memory for each new agent."""
+
+    def __init__(self, actor: BaseActor, normalisers: Mapping[Key, Normaliser] | None = None) -> None:
         super().__init__()
         self.actor, self.group = actor, actor.group
         self.agent_key, self.memory_key = (self.group.name, "agent"), (self.group.name, "memory")
         self.memory_size = actor.encoder.state_size
-        self.agents_differ = (actor.encoder.copies > 1 or actor.encoder.knows_agent) and not actor.encoder.sees_group
+        self.normalisers = dict(normalisers or {})
+        self._registered = nn.ModuleList(self.normalisers.values())
+        by_index = actor.encoder.copies > 1 or actor.encoder.knows_agent
+        by_statistics = any(len(normaliser.loc) > 1 for normaliser in self.normalisers.values())
+        self.agents_differ = (by_index or by_statistics) and not actor.encoder.sees_group
         self.lead = (self.group.n_agents,) * actor.encoder.sees_group
         """After the batch, in every tensor of the file: the agents, if the network sees them all at once."""
         self.actions = [action.space for action in self.group.actions]
@@ -55,7 +66,18 @@ class Signature(nn.Module):
         """For the description: what the type and shape of a tensor do not say."""
         spaces = (*self.group.observations, *self.actions)
         agent = {"agent": {"kind": "category", "low": 0, "high": self.group.n_agents - 1}}
-        return {name_of(space.key): values_of(space) for space in spaces} | agent
+        return {name_of(space.key): self.values_of(space) for space in spaces} | agent
+
+    def values_of(self, space: Space) -> dict[str, Any]:
+        """Describe a space's kind, its bounds if they are finite, and whether it is a message."""
+        about: dict[str, Any] = {"kind": space.kind}
+        if space.key in self.normalisers:
+            return about | {"raw": True}
+        if space.bounded:
+            for name, bound in (("low", space.low), ("high", space.high)):
+                numbers = [int(x) if space.discrete else x for x in bound]
+                about[name] = numbers if len(numbers) > 1 else numbers[0]
+        return about | ({"message": space.message} if space.message else {})
 
     def decide(self, rows: Data) -> Data:
         """Greedy actions, and under `memory_key` the next memory."""
@@ -64,6 +86,7 @@ class Signature(nn.Module):
         data = {
             key: x[None] if self.lead else x[None, :, None].expand(-1, -1, n, *x.shape[1:]) for key, x in rows.items()
         }
+        data |= {key: normaliser(data[key]) for key, normaliser in self.normalisers.items()}
         size = next(iter(rows.values())).shape[0]
         data.setdefault((self.group.name, "active"), torch.ones(1, size, n, dtype=torch.bool))
         features, memory = self.actor.encoder.step(data)
@@ -81,13 +104,3 @@ class Signature(nn.Module):
 
 def name_of(key: Key) -> str:
     return dotted(key[1:])
-
-
-def values_of(space: Space) -> dict[str, Any]:
-    """A space's kind, its bounds if they are finite, and whether it is a message."""
-    about: dict[str, Any] = {"kind": space.kind}
-    if space.bounded:
-        for name, bound in (("low", space.low), ("high", space.high)):
-            numbers = [int(x) if space.discrete else x for x in bound]
-            about[name] = numbers if len(numbers) > 1 else numbers[0]
-    return about | ({"message": space.message} if space.message else {})

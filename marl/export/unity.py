@@ -15,12 +15,13 @@ from torch import Tensor
 from marl.envs.adapters.portable.unity_scene import SENSOR
 from marl.errors import UserError
 from marl.export import unity_check
+from marl.export.normalisers import Normaliser
 from marl.export.opset import lower
-from marl.export.signature import Named, Signature, name_of, values_of
+from marl.export.signature import Named, Signature, name_of
 from marl.nets.actor import BaseActor
 from marl.nets.encoders import channels_last, is_image, white
 from marl.specs.contract import Action
-from marl.specs.spaces import Data, Space, dotted
+from marl.specs.spaces import Data, Key, Space, dotted
 
 
 class UnitySignature(Signature):
@@ -30,7 +31,7 @@ class UnitySignature(Signature):
     Continuous actions are joined into one vector. Each component of a discrete action is a branch, counted from 0.
     """
 
-    def __init__(self, actor: BaseActor) -> None:
+    def __init__(self, actor: BaseActor, normalisers: Mapping[Key, Normaliser] | None = None) -> None:
         group = actor.group
         if picks := [action.space for action in group.actions if action.among]:
             raise UserError(
@@ -49,7 +50,8 @@ class UnitySignature(Signature):
         # Unity may mask any branch, so each needs a mask, even if training had none.
         actor = copy.copy(actor)
         actor.group = dataclasses.replace(group, actions=tuple(map(_with_mask, group.actions)))
-        super().__init__(actor)
+        super().__init__(actor, normalisers)
+        self.steps_only_when_acting = bool(sensors)
         self._trained_masks = {action.mask.key for action in group.actions if action.mask}
         self._masks = [(action.space, action.mask) for action in self.group.actions if action.mask]
         self._own = sensors or [space for space in group.observations if _is_image(space)]
@@ -147,7 +149,7 @@ class UnitySignature(Signature):
             return {"parts": [part(space) | {"start": at.start, "stop": at.stop} for space, at in placed]}
 
         def part(space: Space) -> dict[str, Any]:
-            return {"name": name_of(space.key), "shape": list(space.shape), **values_of(space)}
+            return {"name": name_of(space.key), "shape": list(space.shape), **self.values_of(space)}
 
         own = [part(s) if _is_sensor(s) else {"image": part(s), "divided_by": white(s)} for s in self._own]
         return {f"obs_{i}": about for i, about in enumerate(own)} | {

@@ -11,16 +11,15 @@ from marl.nets.distributions import CategoricalDistribution
 from marl.specs.contract import Contract
 from marl.specs.spaces import Data, Key, Space, dotted
 
-AGREEMENT = 1e-5
-"""Continuous actions that differ by more get a warning."""
 ROUNDING = 1e-4
-"""The most that is put down to rounding. Both limits are relative where numbers or bounds exceed 1."""
+"""The most that is put down to rounding. It is relative where numbers or bounds exceed 1."""
 
 
 def rows_of(signature: Signature, contract: Contract, step: TensorDictBase) -> Data:
     """What a group's agents see in an env's step, `[env * agent, ...]`, with a blank memory."""
     name, n = signature.group.name, signature.group.n_agents
     seen = contract.read_inputs(step, (step.numel(),))
+    seen |= {key: normaliser.undo(seen[key]) for key, normaliser in signature.normalisers.items()}
     rows = {key: x.flatten(0, 1) for key, x in seen.items() if key[0] == name}
     rows[signature.agent_key] = torch.arange(n).repeat(step.numel())
     rows[signature.memory_key] = torch.zeros(n * step.numel(), signature.memory_size)
@@ -40,6 +39,7 @@ class Comparison:
         self.signature, self._runtime, self._contract = signature, runtime, contract
         self.decisions, self.ties, self.difference = 0, 0, 0.0
         self._memory: Tensor | None = None
+        self._out_of_step = torch.tensor(False)
 
     def __call__(self, step: TensorDictBase, counts: Tensor) -> None:
         signature, group = self.signature, self.signature.group
@@ -53,6 +53,8 @@ class Comparison:
             expected = step[group.name, "memory_after"].reshape(self._memory.shape)
             self._require_close(signature.memory_key, (self._memory - expected) / expected.abs().clamp_min(1))
         acting = rows[group.name, "active"] & counts.flatten().repeat_interleave(group.n_agents)
+        if signature.memory_size and signature.steps_only_when_acting:
+            self._require_in_step(step, acting)
         if not acting.any():
             return
         self.decisions += int(acting.sum())
@@ -67,6 +69,18 @@ class Comparison:
             elif (differs := (value != expected).reshape(len(value), -1).any(1) & acting).any():
                 self._require_close(space.key, self._shortfall(step, space, value)[differs])
                 self.ties += int(differs.sum())
+
+    def _require_in_step(self, step: TensorDictBase, acting: Tensor) -> None:
+        """Refuse a decision on a memory that has run while its agent waited, or that comes from an earlier agent."""
+        group = self.signature.group
+        self._out_of_step = self._out_of_step & ~step["is_init"].flatten().repeat_interleave(group.n_agents)
+        self._out_of_step |= ~acting | step[group.terminated_key].flatten()
+        if (self._out_of_step & acting).any():
+            raise UserError(
+                f"The agents of '{group.name}' decide or begin at other times than the rest of the scene. Their memory "
+                "followed the scene's steps and episodes in training, but would follow each agent's own in Unity, so "
+                "the model would act otherwise. Train with model=mlp, and use Stacked Vectors for a memory."
+            )
 
     def _run(self, rows: Data) -> Data:
         """In two batches, one of them a single row, so that a batch size that stuck in the file shows."""

@@ -62,9 +62,33 @@ def test_a_file_that_forgets_fails_even_if_its_actions_are_right(brief):
 def test_an_encoder_that_branches_on_values_is_refused_and_nothing_is_written(brief, capfd):
     run = brief(probes.Constant(), **{"model.encoder": Branching})
     capfd.readouterr()
-    with pytest.raises(marl.UserError, match=r"(?s)'agent' cannot be written as ONNX: .*data-dependent.*torch.where"):
+    with pytest.raises(
+        marl.UserError, match=r"(?s)'agent' cannot be written as ONNX: .*data-dependent.*torch.where"
+    ) as e:
         marl.export_policy(run, "out")
     assert not Path("out").exists() and capfd.readouterr() == ("", "")
+    assert e.match(r"test_refusals\.py, line \d+: return x if x\.sum\(\) > 0")
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def forward(self, x):
+        return torch.cat([x, torch.ones(self.count(x), 2)], 1)
+
+
+@pytest.mark.slow
+def test_rows_may_be_counted_by_len_and_a_line_that_fixes_their_number_is_named(brief):
+    def export(count):
+        return marl.export_policy(brief(probes.Constant(), **{"model.encoder": lambda: Counting(count)}), "out")
+
+    assert export(lambda x: len(x))["agent"]["inputs"]["observation"]["shape"] == ["batch", 1]
+    with pytest.raises(
+        marl.UserError, match=r"rows into a Python integer \(test_refusals.py, line \d+: .*int\(x.shape"
+    ):
+        export(lambda x: int(x.shape[0]))
 
 
 @pytest.fixture
