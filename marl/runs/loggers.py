@@ -84,7 +84,7 @@ class Wandb(Local):
     """By default WANDB_NAME, or else the group and the seed."""
     group: Label | None = None
     """By default WANDB_RUN_GROUP, or else one that the seeds of a config share."""
-    tags: tuple[Tag, ...] = ()
+    tags: Annotated[tuple[Tag, ...], Field(max_length=100)] = ()
     mode: Literal["auto", "online", "offline"] = "auto"
     """`auto` follows WANDB_MODE and `wandb offline`. With no login or no server, a run goes offline and says so."""
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 60.0
