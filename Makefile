@@ -30,7 +30,9 @@ setup-unity: .venv-unity/.ready
 
 .venv-unity/.ready:
 	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.venv-unity" --override-channels --channel conda-forge python=3.10.12 pip
-	.venv-unity/bin/python -m pip install --quiet mlagents-envs==1.1.0
+	@# Its own limit on grpcio allows no version that has a wheel for Apple Silicon.
+	.venv-unity/bin/python -m pip install --quiet --no-deps mlagents-envs==1.1.0
+	.venv-unity/bin/python -m pip install --quiet --no-warn-conflicts grpcio==1.53.2 "protobuf<3.21" "numpy<1.24" pillow
 	touch $@
 
 # The oldest interpreter that task.python takes, for its tests.

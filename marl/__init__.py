@@ -139,6 +139,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in __all__ and name != "UserError":
+        importlib.import_module("marl.cli").require_unix()
     # Imported on first use, because torch takes seconds to load and `marl --help` should not.
     if name in ("language", "layers"):
         return importlib.import_module(f"marl.{name}")

@@ -76,6 +76,9 @@ def make_env(
         checked("split", split, Split),
         checked("guard", guard, GuardMode),
     )
+    if env.contract.doubts:
+        env.close(raise_if_closed=False)
+        env.contract.require_no_doubt()
     env.set_seed(checked("seed", seed, Seed))
     return env
 
@@ -273,6 +276,7 @@ def export_policy(
     checkpoint: str = "best",
     task: Any = None,
     trust_code: bool = False,
+    normalised_inputs: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """Write `out/GROUP.onnx` and `out/GROUP.json` for each group, once they are verified. Returns the descriptions.
 
@@ -280,11 +284,13 @@ def export_policy(
         format: `unity` for ML-Agents.
         task: whose episodes the files are verified on, if not the run's own.
         trust_code: as for `load`.
+        normalised_inputs: whether the files take observations after the env's normalising transforms.
     """
     require_extra()
     from marl.export.files import export_run
 
-    return export_run(run, out, checked("format", format, Format), checkpoint, _instead(task), trust_code)
+    format = checked("format", format, Format)
+    return export_run(run, out, format, checkpoint, _instead(task), trust_code, normalised_inputs)
 
 
 def _instead(task: Any) -> Any:

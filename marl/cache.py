@@ -15,7 +15,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "marl"
 
 
-def built_once(recipe: str, suffix: str, build: Callable[[Path], None]) -> Path:
+def built_once(recipe: str, suffix: str, build: Callable[[Path], object]) -> Path:
     """Return the file of compiled code that `build` writes, from the cache if the same `recipe` has been built.
 
     A file's name ends with the hash of its content, since loading a damaged one can kill the process.

@@ -77,3 +77,12 @@ def decode(stored: Any, device: torch.device) -> Any:
         case "defaultdict":
             return defaultdict(_CLASSES[content[1]], decode(content[0], device))
     return _CLASSES[kind](decode(item, device) for item in content)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `encode` takes it."""
+    try:
+        encode(value, torch.device("cpu"))
+    except Opaque:
+        return False
+    return True

@@ -120,7 +120,7 @@ class OffPolicyLearner(Learner):
         super().__init__(algo, policy, loss, networks)
         if across_turns and self.contract.waits and not self.recurrent:
             self.sequence_length = algo.steps
-        self.offline_encoders = offline_encoders
+        self.offline_encoders, self._across_turns = offline_encoders, across_turns
         if algo.buffer_size < max(num_envs * algo.steps, algo.warmup_frames):
             raise UserError(
                 f"algo.buffer_size ({algo.buffer_size}) must hold at least one rollout, num_envs * algo.steps = "
@@ -136,6 +136,10 @@ class OffPolicyLearner(Learner):
         followed = [name for name in self.networks if f"target_{name}" in self.networks]
         self._sources: list[Tensor] = [p for name in followed for p in self.networks[name].parameters()]
         self._targets: list[Tensor] = [p for name in followed for p in self.networks[f"target_{name}"].parameters()]
+
+    def check(self, batch: TensorDict) -> None:
+        if self._across_turns:
+            self.contract.require_no_waiting(batch)
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         algo, length = self.algo, self.sequence_length

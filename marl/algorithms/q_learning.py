@@ -105,6 +105,7 @@ class QMIX(VDN):
 
 class _TeamLearner(OffPolicyLearner):
     def check(self, batch: TensorDict) -> None:
+        super().check(batch)
         require_team_rewards(self.algo, self.contract, batch)
 
 

@@ -14,7 +14,7 @@ from marl.config.policies import describe_start, policy_of, warm_start
 from marl.config.schema import RunConfig
 from marl.config.targets import options_of, targets_in
 from marl.devices.choice import device_for, made_current
-from marl.envs.tasks import open_env, source_of
+from marl.envs.tasks import open_env
 from marl.errors import UserError
 from marl.launch.execution import choose_execution
 from marl.launch.lifetime import open_trainer
@@ -53,8 +53,6 @@ def _check_on(device: torch.device, config: RunConfig) -> Iterator[Finding]:
         yield from findings
         if lines := describe_start(warm_start([config], policy)):
             yield Finding("init_from", "ok", "\n        ".join(lines))
-        if warning := source_of(task).warning():
-            yield Finding("known faults of this task", "warning", warning)
         sound = True
         for finding in check_env(task, device):
             sound &= finding.status != "failed"

@@ -101,6 +101,7 @@ def parser() -> argparse.ArgumentParser:
     export = command("export", "write each group's policy as a verified ONNX file", run=True)
     export.add_argument("--out", required=True, help="the folder for GROUP.onnx and GROUP.json")
     export.add_argument("--format", choices=["onnx", "unity"], default="onnx", help="unity is for ML-Agents")
+    export.add_argument("--normalised-inputs", action="store_true", help="leave the env's normalising transforms out")
     export.add_argument("--checkpoint", choices=["best", "last"], default="best")
 
     command(

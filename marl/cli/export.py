@@ -8,7 +8,7 @@ from marl.data.cells import printable
 
 
 def run_export(arguments: Namespace) -> None:
-    options = {name: vars(arguments)[name] for name in ("format", "checkpoint", "trust_code")}
+    options = {name: vars(arguments)[name] for name in ("format", "checkpoint", "trust_code", "normalised_inputs")}
     for group, about in api.export_policy(arguments.run, arguments.out, **options).items():
         lines = [f"{Path(arguments.out, f'{group}.onnx')}, described in {group}.json"]
         for role in ("inputs", "outputs"):

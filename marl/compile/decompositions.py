@@ -274,6 +274,6 @@ def _for_compiling(gpu: bool) -> dict[Any, Callable[..., Any]]:
     table = _FOR_GRAPHS | _OURS | SPELT_OUT
     table[aten._softmax.default] = functools.partial(softmax, longest=longest)
     table[aten._log_softmax.default] = functools.partial(softmax, log=True, longest=longest)
-    torchs = get_decompositions([getattr(aten, name) for name in _TORCHS.split()])
+    torchs: Any = get_decompositions([getattr(aten, name) for name in _TORCHS.split()])
     table |= {operation: function for operation, function in torchs.items() if not operation._schema.is_mutable}
     return table if gpu else table | {aten.bmm.default: bmm}

@@ -41,9 +41,9 @@ class FusedLayers(TorchFunctionMode):
         self._target = target
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handle = {linear: self._linear, torch.baddbmm: self._baddbmm, recur: self._recur}.get(function)
+        handle: Any = {linear: self._linear, torch.baddbmm: self._baddbmm, recur: self._recur}.get(function)
         fuses = handle and not kwargs and not (self._target.gpu and self._target.acting) and _is_plain_fp32(args)
-        result = handle(*args) if handle and fuses else None
+        result = handle(*args) if fuses else None
         return function(*args, **kwargs or {}) if result is None else result
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

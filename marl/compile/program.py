@@ -116,7 +116,7 @@ class Program:
     def _in_torch(self, step: TorchCall) -> Call:
         arguments, named, results = tree_map_only(Value, self._tensor, (step.arguments, step.named, step.results))
         if step.operation is torch.ops.aten.bmm.default:
-            return lambda *_: torch.bmm(*arguments, out=results[0])  # type: ignore[return-value,call-overload]
+            return lambda *_: torch.bmm(*arguments, out=results[0])  # type: ignore[return-value]
 
         def call(*_: int) -> None:
             found = step.operation(*arguments, **named)

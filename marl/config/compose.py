@@ -139,6 +139,11 @@ def prepared(overrides: Sequence[str], multirun: bool = False) -> list[str]:
             lines.append(f"{key}={value}")
         elif key in GROUPS or (group in GROUPS and group not in chosen):
             lines.append(f"{group}={','.join(resolve_choice(group, name) for name in _alternatives(value))}")
+        elif found := re.fullmatch(r"(.+?)\.(\d+[^\W\d][\w.]*)", key):
+            # Hydra reads a name that starts with a digit, such as Unity's 3DBall, only as the key of a dict.
+            opening = "{" + found[2].replace(".", ":{") + ":"
+            values = _alternatives(value) if multirun and "[" not in value else [value]
+            lines.append(f"++{found[1]}=" + ",".join(opening + x + "}" * opening.count("{") for x in values))
         elif NAMES_A_CLASS.fullmatch(key) and re.match(r"(?!null$)['\"]?[\w./~]", value):
             lines.append(f"++{key}._target_={value}")  # So that further keys can stand beside the name.
         elif _IS_A_PATH.fullmatch(key) and value != "null" and not _is_spelt_out(key, value):

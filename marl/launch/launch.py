@@ -197,8 +197,6 @@ def _ranks_for(runs: int) -> Ranks:
 
 
 def _prepare(config: RunConfig, ranks: Ranks) -> tuple[torch.device, str]:
-    if warning := source_of(config.task).warning():
-        log(f"Warning: {warning}")
     device, reason = device_for(config.device, config.task)
     device, reason = ranks.join(config.device, *sharing.place(config.device, device, reason))
     if device.type == "cuda" and ranks.size > 1:

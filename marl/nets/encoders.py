@@ -89,7 +89,7 @@ def is_image(space: Space) -> bool:
 
 
 def channels_last(image: Space) -> bool:
-    return image.shape[-1] < image.shape[-3]
+    return not image.channels_first and image.shape[-1] < image.shape[-3]
 
 
 def white(image: Space) -> float:

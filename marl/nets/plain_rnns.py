@@ -15,7 +15,8 @@ def use_plain_rnns(module: nn.Module) -> nn.Module:
     for layer in module.modules():
         base = next((base for base in _PLAIN if isinstance(layer, base)), None)
         if base and not isinstance(layer, _Cell | _Layers) and not getattr(layer, "proj_size", 0):
-            layer.__class__ = _PLAIN[base] if type(layer) is base else _plain_subclass(type(layer), _PLAIN[base])
+            kind: Any = type(layer)
+            layer.__class__ = _PLAIN[base] if kind is base else _plain_subclass(kind, _PLAIN[base])
     return module
 
 
@@ -28,8 +29,8 @@ def _plain_subclass(subclass: type, plain: type) -> type:
 def _states(layer: Any, suffix: str, x: Tensor, state: Tensor | None) -> Tensor:
     """Return the state after each step of `x[outer, time, inner, feature]`. An LSTM's is its output, then its cell."""
     weights = [getattr(layer, f"weight_{part}{suffix}") for part in ("ih", "hh")]
-    biases = [getattr(layer, f"bias_{part}{suffix}", None) for part in ("ih", "hh")]
-    biases = [weights[0].new_zeros(len(weights[0])) if bias is None else bias for bias in biases]
+    given = [getattr(layer, f"bias_{part}{suffix}", None) for part in ("ih", "hh")]
+    biases = [weights[0].new_zeros(len(weights[0])) if bias is None else bias for bias in given]
     if isinstance(layer, nn.GRU | nn.GRUCell):  # Torch has the content last.
         weights, biases = ([x.roll(layer.hidden_size, 0) for x in tensors] for tensors in (weights, biases))
     inputs = linear(x, weights[0], biases[0])
@@ -38,8 +39,8 @@ def _states(layer: Any, suffix: str, x: Tensor, state: Tensor | None) -> Tensor:
         dtype = torch.promote_types(x.dtype, weights[1].dtype)  # Under autocast, the state keeps its bits.
         return recur(inputs.unsqueeze(0).to(dtype), start, weights[1].mT.unsqueeze(0), biases[1].view(1, 1, -1))[0]
     states = [torch.zeros_like(inputs[:, 0]) if state is None else state]
-    for given in inputs.unbind(1):
-        states.append(getattr(torch, layer.nonlinearity)(given + linear(states[-1], weights[1], biases[1])))
+    for step in inputs.unbind(1):
+        states.append(getattr(torch, layer.nonlinearity)(step + linear(states[-1], weights[1], biases[1])))
     return torch.stack(states[1:], 1)
 
 
@@ -65,7 +66,11 @@ class _Layers:
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
         if not isinstance(input, Tensor) or input.ndim != 3 or (self.dropout and self.training):
             return super().forward(input, hx)  # type: ignore[misc]
-        x, starts, ends = (input if self.batch_first else input.transpose(0, 1)).unsqueeze(2), _joined(hx), []
+        x, starts, ends = (
+            (input if self.batch_first else input.transpose(0, 1)).unsqueeze(2),
+            _joined(hx),
+            list[Tensor](),
+        )
         for depth in range(self.num_layers):
             outputs = []
             for direction in ["", "_reverse"] if self.bidirectional else [""]:

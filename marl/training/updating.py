@@ -155,7 +155,8 @@ class Updater:
 
     def update(self, batch: TensorDict) -> Table | None:
         """Take a gradient step for each minibatch. Return the mean of each term of the loss, if there was one."""
-        history, prefix = defaultdict(list), "update/" + f"{self.name}/" * bool(self.name)
+        history: dict[tuple[str, ...], list[Tensor]] = defaultdict(list)
+        prefix = "update/" + f"{self.name}/" * bool(self.name)
         if self._at_once and not self._allocated:
             self._allocated = True
             self.learner.allocate(batch if self._in_place else batch.clone(), Random(self._keys))

@@ -179,7 +179,13 @@ def test_other_operations_and_dtypes_are_left_to_torch(assert_same):
 def test_rearrangements_and_searches_are_loops(assert_same):
     def function(x, i):
         tied = (2 * x).round().masked_fill(x > 1.5, torch.nan)
-        results = [x.flip(0, 2), x.roll((1, -7), (1, 2)), *tied.sort(1, stable=True), *i.sort(descending=True), *x.max(1)]
+        results = [
+            x.flip(0, 2),
+            x.roll((1, -7), (1, 2)),
+            *tied.sort(1, stable=True),
+            *i.sort(descending=True),
+            *x.max(1),
+        ]
         results += [
             *tied.sort(dim=2, descending=True, stable=True),
             torch.searchsorted(i.sort().values, i - 1),

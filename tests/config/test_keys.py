@@ -55,10 +55,14 @@ LEGAL = {
     "compile": {"true"},
     "eval.allow_seen": {"true"},
     "logger.entity": {"text"},
+    "logger.group": {"text", "negative", "huge", "nan"},
+    "logger.name": {"text", "negative", "huge", "nan"},
+    "logger.tags": {"list of zero", "list of huge"},
     "logger.project": {"text"},
     "run_dir": {"text", "negative", "huge"},
     "seeds": {"list of zero"},
     "task.success": {"true"},
+    "task.waits": {"true"},
     "task.payoffs": {"list of zero", "list of true", "long list"},
 }
 """The exceptions to `WRONG`."""

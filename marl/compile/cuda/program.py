@@ -61,7 +61,7 @@ class CudaProgram(Program):
         }
         self._reals = {kernel: _packed(source).to(self.device) for kernel, source in self.sources.items()}
         self._loops_by_itself = len(self.each_round) == 1 and isinstance(self.each_round[0], Kernel)
-        self._allocate(*([self._buffers(x) for x in part] for part in (self.once, self.each_round)))
+        self._allocate(list(map(self._buffers, self.once)), list(map(self._buffers, self.each_round)))
 
     def _written(self, everything: Sequence[Launch]) -> dict[Kernel, Source]:
         users = Counter(buffer for launch in everything for buffer in {access.buffer for access in launch.accesses})
@@ -80,7 +80,7 @@ class CudaProgram(Program):
             addresses = [self._memory[buffer].data_ptr() for buffer in self.sources[launch].buffers]
             return lambda first, count: start((*heads, first, count, *addresses))
         if isinstance(launch, KernelCall):
-            tensors = [x and self._tensor(x) for x in (*launch.rows, *launch.parameters)]
+            tensors = [self._tensor(x) if x else None for x in (*launch.rows, *launch.parameters)]
             layer = self._gpu.layer(launch, tensors, self.target.tf32)
             return lambda *_: layer()
         return self._in_torch(launch)

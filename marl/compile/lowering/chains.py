@@ -40,7 +40,7 @@ def join_layers(graph: fx.Graph, target: Target) -> None:
             and mlp_fits(widths, target)
             and _readers(first) == {activation}
             and not any(memory in read and first < node < max([second, *calls[0]]) for node, memory in updates)
-            and _join_backward_passes(graph, activation, second, *calls, (x, joined, own, second.args[-1]))
+            and _join_backward_passes(graph, activation, second, calls[0], calls[1], (x, joined, own, second.args[-1]))
         ):
             second.args = x, joined, own, second.args[-1]
             _erase(graph, activation)

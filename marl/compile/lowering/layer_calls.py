@@ -85,7 +85,7 @@ class LayerCalls:
         return states
 
     def _recur_backward(
-        self, wanted: set[int], gradient: Value, inputs: Value, before: Value, weight: Value, _: Value, *rest: Any
+        self, wanted: set[int], gradient: Value, inputs: Value, before: Value, weight: Value, bias: Value, *rest: Any
     ) -> list[Value | None]:
         keep, present, call = rest
         (members, outer, _, inner, state_size), gates = before.shape, inputs.shape[-1]
