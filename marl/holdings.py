@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from marl import plain_data
@@ -29,6 +30,7 @@ _PRIMITIVES = (type(None), bool, int, float, str, bytes)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_CACHES = ("_cache", "_in_keys", "_out_keys")
 _BOOKKEEPING = ("_arguments", "_used")
 
 
@@ -141,6 +143,8 @@ class _Writer:
         for name, value in vars(x).items():
             if isinstance(value, _CODE) and hasattr(kind, name):
                 continue  # A wrapped method, as a scheduler makes of its optimiser's `step`.
+            if name in _CACHES and isinstance(x, TensorDictModuleBase):
+                continue
             attributes[name] = self.write(value, (*path, name))
             if self._handles > handles and not _may_be_named(kind, self._owner):
                 self._paths = paths

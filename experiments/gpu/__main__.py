@@ -39,6 +39,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/gpu"), help="for report.md and results.json (default: %(default)s)")
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--limit", type=float, default=480, help="seconds for everything (default: %(default)s)")
+    add("--launches", nargs="*", metavar="OVERRIDE", help="only count a job's launches, which needs no GPU")
     add("--rehearse", action="store_true", help="on the CPU, at small sizes")
     add("--jaxmarl-python", type=Path, default=Path(sys.executable), metavar="PATH", help="(default: this one)")
     add(
@@ -75,6 +76,11 @@ def failed(result: Any) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options, start = parse(arguments), time.monotonic()
+    if options.launches is not None:
+        from .launches import count_launches
+
+        print(json.dumps(count_launches(options.launches)))
+        return 0
     paths = {"--jaxmarl-python": options.jaxmarl_python, "--jaxmarl-checkout": options.jaxmarl_checkout}
     jaxmarl = Peer("run_jaxmarl.py", {flag: path and path.expanduser().absolute() for flag, path in paths.items()})
     parts = Parts(REHEARSAL if options.rehearse else Plan("cuda"), jaxmarl, start + options.limit - MARGIN)

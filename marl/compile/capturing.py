@@ -66,5 +66,6 @@ class Graph:
 
     def _call(self) -> Sequence[Tensor]:
         results = self._function(*self._inputs)
-        self._stacked = len({(x.shape, x.dtype) for x in results}) == 1  # Then one launch copies them all.
+        # Then one launch copies them all.
+        self._stacked = len(results) > 1 and len({(x.shape, x.dtype) for x in results}) == 1
         return [torch.stack(list(results))] if self._stacked else results

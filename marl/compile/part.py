@@ -33,6 +33,7 @@ class Part:
         rounds: if not 0, the function's one input is the number of a round, and a call runs that many, from round 0.
 
     Attributes:
+        inputs: those of its latest call.
         fused: whether it is machine code of marl's own.
     """
 
@@ -46,7 +47,7 @@ class Part:
         target: Target,
         rounds: int,
     ) -> None:
-        self.name, self._compiler, self._inputs, self._trial = name, compiler, inputs, trial
+        self.name, self._compiler, self.inputs, self._trial = name, compiler, inputs, trial
         self._target, self._rounds, self._precision = target, rounds, PRECISION.get()
         self._function: Function = torch.set_grad_enabled(torch.is_grad_enabled())(function)
         self._values, self.check_seconds, self.fused = PythonValues(), 0.0, False
@@ -57,7 +58,7 @@ class Part:
         compiler = self._compiler
         if not (self.is_compiled() if watched else self.name not in compiler.eager):
             return self._in_rounds(self._function, self._rounds)(*inputs)
-        self._inputs = inputs
+        self.inputs = inputs
         if compiler.inlined is not None:
             compiler.inlined.append(self)
             return self._launch(*inputs)
@@ -79,7 +80,7 @@ class Part:
     def build(self) -> None:
         """Compile and check it, or raise `NotCompiled`. Either way, all is left as it was."""
         compiler = self._compiler
-        with rehearsed(self._function, self._inputs, compiler.device, self._trial) as self._values:
+        with rehearsed(self._function, self.inputs, compiler.device, self._trial) as self._values:
             try:
                 self._build(compiler.fused and self.name not in compiler.plain)
             except NotCompiled as cause:
@@ -94,7 +95,7 @@ class Part:
         Args:
             thorough: whether to compare a CPU's rounds in one call with single ones, which no data can affect.
         """
-        inputs, changed, device, start = self._inputs, self.written(), self._compiler.device, time.perf_counter()
+        inputs, changed, device, start = self.inputs, self.written(), self._compiler.device, time.perf_counter()
         single = self._once if self._rounds else self._faulting(self._replay)
         try:
             with products_in(self._precision):
@@ -112,10 +113,10 @@ class Part:
 
     def written(self) -> list[Tensor]:
         """Return the tensors that it changes in place."""
-        return [*self._changed, *(self._inputs[i] for i in self._changed_inputs)]
+        return [*self._changed, *(self.inputs[i] for i in self._changed_inputs)]
 
     def _build(self, fused: bool) -> None:
-        compiler, inputs, self.fused = self._compiler, self._inputs, fused
+        compiler, inputs, self.fused = self._compiler, self.inputs, fused
         traced = trace(self._function, inputs, compiler.device, self._target if fused else None)
         self._changed, self._changed_inputs = traced.changed(), traced.changed_inputs()
         if compiler.recorder and self._changed_inputs:
@@ -126,23 +127,29 @@ class Part:
 
     def _as_program(self, traced: Trace) -> None:
         compiler, rounds = self._compiler, self._rounds
-        self.program = program = compiler.program(traced, self._inputs, self._target, counted=rounds > 0)
+        self.program = program = compiler.program(traced, self.inputs, self._target, counted=rounds > 0)
         self._once: Function = program
         self._launch: Function = lambda *inputs: program.run(inputs, 0, rounds or 1)
         self._replay: Function = self._launch
-        program(*self._inputs)  # Kernels may fail only when they are launched.
+        program(*self.inputs)  # Kernels may fail only when they are launched.
         if compiler.recorder:
-            self._replay = Graph(compiler.recorder, self._launch, self._inputs, () if rounds else traced.used_inputs())
+            graph = Graph(compiler.recorder, lambda: program.launch(0, rounds or 1), (), ())
+
+            def replay(*inputs: Tensor) -> Sequence[Tensor]:
+                program.take(inputs)
+                return graph()
+
+            self._replay = replay
 
     def _as_plain_graph(self, traced: Trace) -> None:
         recorder, rounds = self._compiler.recorder, self._rounds
         assert recorder
         self._once = once = simplified(traced)
-        once(*self._inputs)
+        once(*self.inputs)
         if not rounds:
-            self._replay = Graph(recorder, once, self._inputs, once.used_inputs())
+            self._replay = Graph(recorder, once, self.inputs, once.used_inputs())
             return
-        at_once, clock = max(n for n in range(1, ROUNDS_AT_ONCE + 1) if rounds % n == 0), self._inputs[0] * 0
+        at_once, clock = max(n for n in range(1, ROUNDS_AT_ONCE + 1) if rounds % n == 0), self.inputs[0] * 0
 
         def some_rounds() -> list[Tensor]:
             for _ in range(at_once):

@@ -31,6 +31,7 @@ class Program:
         self.target, self.device, self._counted = target, traced.device, counted
         self._inputs = [torch.empty_like(x) for x in inputs]
         self._used = [i for i in traced.used_inputs() if i >= counted]
+        self._taken = [self._inputs[i] for i in self._used]
         self._changed = traced.changed_inputs()
         if _storages(inputs[i] for i in self._used) & _storages(traced.changed()):
             raise NotCompiled("it changes a tensor that is also its input")
@@ -53,21 +54,28 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor], first: int = 0, count: int = 1) -> list[Tensor]:
         """Run so many rounds, and return the results of the last. The next call overwrites them."""
+        self.take(inputs)
+        self.launch(first, count)
+        for i in self._changed:
+            inputs[i].detach().copy_(self._inputs[i])
+        return self._outputs
+
+    def take(self, inputs: Sequence[Tensor]) -> None:
+        """Copy the inputs to where `launch` reads them."""
+        if self._used:
+            torch._foreach_copy_(self._taken, [inputs[i].detach() for i in self._used])
+
+    def launch(self, first: int, count: int) -> list[Tensor]:
         # `share_memory_` and `resize_` move a tensor's memory.
         if (addresses := [x.data_ptr() for x in self._given]) != self._addresses:
             self._addresses, (self._once, self._each_round) = addresses, self._link()
             self._outputs = [self._tensor(x) for x in self._results]
-        with torch.no_grad():
-            if self._used:
-                torch._foreach_copy_([self._inputs[i] for i in self._used], [inputs[i] for i in self._used])
-            for call in self._once:
-                call(0, 1)
-            rounds = [(first, count)] if self._loops_by_itself else [(i, 1) for i in range(first, first + count)]
-            for start, length in rounds:
-                for call in self._each_round:
-                    call(start, length)
-            for i in self._changed:
-                inputs[i].copy_(self._inputs[i])
+        for call in self._once:
+            call(0, 1)
+        rounds = [(first, count)] if self._loops_by_itself else [(i, 1) for i in range(first, first + count)]
+        for start, length in rounds:
+            for call in self._each_round:
+                call(start, length)
         return self._outputs
 
     def raise_if_faulted(self) -> None:

@@ -199,7 +199,6 @@ def _is_worth_it(kernel: Kernel, loop: Loop, cut: Cut | None, target: Target) ->
         return cut is not None
     alone = -(-loop.size // RESIDENT_THREADS) * loop.count * loop.cost
     # A split in a rollout costs more launches in every round, and the rounds can no longer run within one kernel.
+    keeps_rounds_together = target.acting and cut.slices == target.seeds * target.blocks_per_seed
     # A block runs on one multiprocessor, however many threads it has.
-    return kernel.work(cut) * kernel.threads // 256 <= max(
-        4 * alone, 64 * LAUNCH if target.acting and cut.slices == kernel.blocks else LAUNCH
-    )
+    return kernel.work(cut) * kernel.threads // 256 <= max(4 * alone, LAUNCH * (64 if keeps_rounds_together else 1))

@@ -64,7 +64,7 @@ def choose_compile(config: RunConfig, device: torch.device) -> tuple[bool, str]:
         raise UserError(f"compile=graphs needs a CUDA GPU, but the device is {device}. Use compile=auto.")
     if config.compile != "auto":
         return config.compile is True, "requested"
-    if device.type == "cuda" and (marker := fault_marker(config)).exists():
+    if _cuda_graphs(config, device) and (marker := fault_marker(config)).exists():
         return False, f"auto: compiled code of this config has crashed the GPU. To try it again, delete {marker}"
     if obstacle:
         return False, f"auto: {obstacle}"

@@ -27,7 +27,7 @@ def note_failure(config: RunConfig, folders: Sequence[RunFolder], execution: Exe
     """If the error may be compiled code's, make the runs resume with plain CUDA graphs, or else eagerly."""
     if isinstance(error, Miscompiled):
         reason = f"its compiled {error.part} failed its check: {error.cause}"
-    elif is_device_error(error) and execution.compile:
+    elif is_device_error(error) and execution.compile and execution.cuda_graphs:
         reason = f"the GPU reported a fault in a compiled run: {str(error).splitlines()[0]}"
         with contextlib.suppress(OSError):
             (marker := fault_marker(config)).parent.mkdir(parents=True, exist_ok=True)

@@ -75,8 +75,8 @@ class BatchFunction:
         kind = flat and (flat.size, flat.keys, *((x.shape, x.dtype) for x in flat.tensors))
         if kind not in self._versions:
             self._versions[kind] = self._compile(self._compiler, flat or batch)
-        part, (form,) = self._versions[kind]
-        results = part(*flat.tensors if flat else (), watched=watched)
+        part, forms = self._versions[kind]
+        results, form = part(*flat.tensors if flat else (), watched=watched), forms[0]
         if isinstance(form, tuple):
             return Table(form, results[0])
         each = iter(results)

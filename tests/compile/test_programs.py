@@ -182,7 +182,7 @@ def test_rearrangements_and_searches_are_loops(assert_same):
         results = [
             x.flip(0, 2),
             x.roll((1, -7), (1, 2)),
-            *tied.sort(1, stable=True),
+            *tied.sort(dim=1, stable=True),
             *i.sort(descending=True),
             *x.max(1),
         ]

@@ -13,7 +13,8 @@ from marl.config.compose import compose
 from marl.config.schema import RunConfig
 from marl.devices.choice import choose_device
 from marl.launch.execution import choose_execution
-from marl.training.loop import PLAYED, Trainer
+from marl.training.iteration import PLAYED
+from marl.training.loop import Trainer
 
 PROFILED = 3
 

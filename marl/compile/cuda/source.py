@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+import torch
+
 from marl.compile.lowering.steps import Axis, Loop
 from marl.compile.lowering.values import Buffer, Constant, Operation
 from marl.compile.partitions import Cut, Partition, within_slice
@@ -146,7 +148,8 @@ class Source:
         step = lines + accumulation(reduction, dtype, "total", x, "r0" if serial else "0")
         store = f"{place} = {'at' if 'arg' in reduction else 'total'};\n"
         step, store = (step + store, "") if reduction == "cumsum" else (step, store)
-        return f"{type_of(dtype)} total = {start_of(reduction, dtype)};\nunsigned at = 0;\n{over_terms(step)}{store}"
+        kind = "double" if dtype == torch.float32 and "sum" in reduction and loop.count >= 32 else type_of(dtype)
+        return f"{kind} total = {start_of(reduction, dtype)};\nunsigned at = 0;\n{over_terms(step)}{store}"
 
 
 def _decoded(number: str, prefix: str, axes: Sequence[Axis], index: str) -> str:
