@@ -3,7 +3,7 @@
     git clone https://github.com/IC3Net/IC3Net && python -m experiments.ic3net_original IC3Net
 
 That code cannot be installed as a package, so this is no test. Both sides get the same actions, and ours gets the
-original's arrivals and first places.
+original's arrivals and first places. A leaving car pays nothing in ours, where in theirs it can pay for the next one.
 """
 
 import argparse
@@ -63,6 +63,7 @@ def compare_junction(checkout: Path, difficulty: str, vision: int) -> int:
         state = game.reset(rng)
         for _ in range(game.max_steps):
             brakes = (np.random.rand(game.n_agents) < 0.3).astype(np.int64)
+            was_present = theirs.alive_mask > 0
             seen, reward, _, _ = theirs.step(brakes)
             step = game.step(state, {"car": torch.tensor(brakes)[None]}, rng)
             state, present = step.state, theirs.alive_mask > 0
@@ -71,7 +72,9 @@ def compare_junction(checkout: Path, difficulty: str, vision: int) -> int:
             np.testing.assert_array_equal(ours["position"], theirs.car_loc)
             np.testing.assert_array_equal(ours["cars"], [view[..., theirs.CAR_CLASS].ravel() for _, _, view in seen])
             np.testing.assert_array_equal(ours["braked"], theirs.car_last_act * (theirs.wait > 0))
-            np.testing.assert_allclose(step.reward["car"][0], reward, atol=1e-5)
+            left = theirs.is_completed > 0
+            np.testing.assert_allclose(step.reward["car"][0], reward * ~left, atol=1e-5)
+            np.testing.assert_array_equal(game.vacated(state)["car"][0].numpy() & was_present, left)
             assert game.success(state).item() == theirs.stat["success"]
     return EPISODES * game.max_steps
 

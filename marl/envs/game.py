@@ -128,6 +128,14 @@ class Game(Settings):
         """Booleans `[env, agent]` for the groups whose agents sometimes wait or are gone."""
         return {}
 
+    def vacated(self, state: State) -> Mapping[str, Tensor]:
+        """Booleans `[env, agent]` for the groups whose agents leave for good, so that others may take their slots.
+
+        It is true for a slot that is empty, or whose agent came in the last step. An agent's return ends with the
+        reward of the step in which it leaves, and the next agent in its slot starts with a blank memory.
+        """
+        return {}
+
     def links(self) -> Sequence[Link]:
         """Which observations show which messages; see `Channel.link`. Speakers, listeners and gradients follow it."""
         return ()

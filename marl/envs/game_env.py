@@ -2,7 +2,9 @@
 
 import copy
 import difflib
+import inspect
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,11 @@ from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from marl.envs.canvas import Canvas
+from marl.envs.channel import Channel
 from marl.envs.game import Agents, Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
 from marl.envs.random_play import act_at_random
+from marl.envs.wrappers import Wrapper
 from marl.errors import UserError
 from marl.randomness import Random
 from marl.specs.contract import RESERVED
@@ -58,7 +62,6 @@ class GameEnv(EnvBase):
         if not all(isinstance(group, Agents) for group in self._groups.values()):
             raise UserError("specs must return {name: marl.Agents(observation, action)}, with an entry for each group.")
         self._sizes = {name: group.n for name, group in self._groups.items()}
-        self.traits = {name: _traits(group, block) for name, group in self._groups.items()}
         self.pick_masks = {name: group.pick_mask for name, group in self._groups.items()}
         if clash := RESERVED & set(self._groups):
             raise UserError(f"A group cannot be called {sorted(clash)}: batches use that key. Rename it.")
@@ -70,6 +73,8 @@ class GameEnv(EnvBase):
         self._always = {name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()}
         self.seed_stack(Random.from_seeds([0], self.device))
         self._make_specs()
+        waiting = game.active(self.state)
+        self.traits = {name: _traits(group, block, name in waiting) for name, group in self._groups.items()}
         self.contract = read_contract(self)
         self.guard = Guard(self.contract, guard)
 
@@ -106,6 +111,7 @@ class GameEnv(EnvBase):
         limit = self.game.max_steps
         truncated = (self._t >= limit) & ~terminated if limit is not None else self._never
         outcome: Data = {(name, "reward"): self._reward(step.reward, name) for name in self._groups}
+        outcome |= {(name, "terminated"): left for name, left in self._left().items()}
         outcome["terminated",] = terminated[:, None]
         outcome["truncated",] = truncated[:, None]
         outcome["done",] = (terminated | truncated)[:, None]
@@ -122,6 +128,7 @@ class GameEnv(EnvBase):
                 seen |= unnest(value, (name, heading))
         for name, active in (self._always | dict(game.active(state))).items():
             seen[name, "active"] = active
+        seen |= {(name, "left"): left for name, left in self._left().items()}
         if self.turns:
             phase = (self._t % len(self.turns))[:, None]
             for name, on_turn in self._on_turn.items():
@@ -197,7 +204,18 @@ class GameEnv(EnvBase):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         outcome = self.step_game(admit_step(self.guard, tensordict, self.observe()))
+        # TorchRL would reset the env for a group's `terminated`, so its specs have only `left`.
+        outcome = {key: x for key, x in outcome.items() if key[1:] != ("terminated",)}
         return self._wrap(outcome | self.observe())
+
+    def _left(self) -> dict[str, Tensor]:
+        """The game's `vacated` slots by group, `[env, agent, 1]`."""
+        vacated = self.game.vacated(self.state)
+        if not isinstance(vacated, Mapping) or vacated.keys() - self._groups.keys():
+            raise UserError(f"vacated must return a dict whose keys are among the groups {list(self._groups)}.")
+        for name, slots in vacated.items():
+            _require(f"vacated['{name}']", slots, self._always[name].shape, torch.bool)
+        return {name: slots.unsqueeze(-1) for name, slots in vacated.items()}
 
     def _optional(self) -> dict[str, Mapping[str, Any]]:
         """The entries of a group that need no spec."""
@@ -256,6 +274,8 @@ class GameEnv(EnvBase):
                 for key, value in unnest(by_group.get(name, {}), (heading,)).items()
             }
             observed[name] = {"observation": group.observation, "active": flag(), **nest(optional)}
+        for name in self._left():
+            observed[name]["left"] = flag(1)
         self._has_global_state = (global_spec := game.global_spec()) is not None
         if global_spec is not None:
             observed["state"] = global_spec
@@ -269,9 +289,9 @@ class GameEnv(EnvBase):
         self.waits = bool(self.turns or game.active(self.state))
 
 
-def _traits(group: Agents, block: int) -> dict[str, Any]:
+def _traits(group: Agents, block: int, some_wait: bool) -> dict[str, Any]:
     points = any(key[-1:] == ("candidates",) for key in unnest(group.observation, ()))
-    return {"memory": group.memory, "shared": group.shared, "block": block if points else 1}
+    return {"memory": group.memory, "shared": group.shared, "block": block if points else 1, "together": not some_wait}
 
 
 def _copied(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
@@ -279,14 +299,23 @@ def _copied(tensors: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def _misspelt_hooks(game: Game) -> Iterator[str]:
-    unwritten = [n for n, hook in vars(Game).items() if callable(hook) and getattr(type(game), n) is hook]
-    for name, member in vars(type(game)).items():
-        if (
-            callable(member)
-            and not hasattr(Game, name)
-            and (near := difflib.get_close_matches(name, unwritten, 1, 0.85))
-        ):
-            yield f"Nothing calls the game's `{name}`. Did you mean `{near[0]}`?"
+    """Describe each public method that the game never calls, and whose name is nearly that of a hook it lacks."""
+    while isinstance(game, Wrapper):
+        game = game.inner
+    kind = type(game)
+    unwritten = [name for name, hook in vars(Game).items() if callable(hook) and getattr(kind, name) is hook]
+    methods = [item for base in kind.__mro__ for item in vars(base).items() if inspect.isfunction(item[1])]
+    used = {name for _, method in methods for name in _names_in(method.__code__)}
+    for name in sorted({name for name, _ in methods} - used - {*dir(Game), *dir(Channel)}):
+        if not name.startswith("_") and (near := difflib.get_close_matches(name, unwritten, 1, 0.85)):
+            yield f"Nothing calls the game's `{name}`. Did you mean `{near[0]}`? If not, call it `_{name}`."
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 def _require(name: str | Key, value: Any, shape: torch.Size, dtype: torch.dtype, source: str = "expected") -> None:

@@ -51,6 +51,9 @@ class Wrapper(Game):
     def active(self, state: State) -> Mapping[str, Tensor]:
         return self.inner.active(state)
 
+    def vacated(self, state: State) -> Mapping[str, Tensor]:
+        return self.inner.vacated(state)
+
     def global_spec(self) -> Specs | None:
         return self.inner.global_spec()
 
@@ -234,6 +237,9 @@ class Population(Wrapper):
             member = state[f"_{name}"]
             active[name] = (member == torch.arange(n, device=member.device)) & active.get(name, True)
         return active
+
+    def vacated(self, state: State) -> Mapping[str, Tensor]:
+        return self._for_all(self.inner.vacated(state))
 
     def heard_from(self, state: State) -> ByGroup:
         sources, groups = dict(self.inner.heard_from(state)), self.inner.specs()

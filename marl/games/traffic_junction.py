@@ -1,7 +1,8 @@
 """The traffic junction (Sukhbaatar et al. 2016), with the maps and rewards of IC3Net (Singh et al. 2019).
 
 Departures from IC3Net's code: a car sees its row and column, not the number of its cell, and its route as a category. A
-new car has not braked, whatever the last one in its place did. There is no curriculum; schedule `task.arrival_rate`.
+new car takes neither the memory nor the last action of the one before it in its slot, and that one does not pay if the
+new car collides on arriving. There is no curriculum; schedule `task.arrival_rate`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,8 +36,8 @@ class TrafficJunction(Game):
     """Cars cross a junction on given routes without colliding, and by default cannot see each other.
 
     At each step, a car drives on (0) or brakes (1), and a new one may arrive at each entry. A car pays 0.01 times its
-    age, and 10 if it shares its cell. An agent is a place for a car, and is inactive while it has none. An episode
-    without a collision is a success.
+    age, and 10 if it shares its cell. Each car is an agent, and takes one of `n_agents` slots. An episode without a
+    collision is a success.
     """
 
     difficulty: Literal["easy", "medium", "hard"] = "easy"
@@ -46,6 +47,8 @@ class TrafficJunction(Game):
     arrival_rate: Fraction | None = None
     vision: Annotated[int, Field(ge=0, le=8)] = 0
     """How many cells a car sees in each direction."""
+    agent: Literal["car", "slot"] = "car"
+    """What has a memory and a return. Those of a `slot` run on through all the cars that take it."""
 
     def validate(self) -> None:
         for key, default in DEFAULTS[self.difficulty].items():
@@ -54,7 +57,7 @@ class TrafficJunction(Game):
 
     def prepare(self, device: torch.device, split: Split) -> None:
         by_entry = routes(self.difficulty)
-        paths = [path for own in by_entry for path in own]
+        paths = [path for from_entry in by_entry for path in from_entry]
         longest = max(map(len, paths))
         self.size, self.entries, self.choices = SIZES[self.difficulty], len(by_entry), len(by_entry[0])
         self.road = sorted({cell for path in paths for cell in path})
@@ -93,10 +96,12 @@ class TrafficJunction(Game):
         }
         collides = self._collides(after)
         after["collisions"] = state["collisions"] + collides.sum(1)
+        if self.agent == "car":  # The reward of this step is the leaving car's, even if another has taken its slot.
+            collides = collides & ~leaves
         return Step(after, {"car": -TIME_COST * after["age"] - COLLISION_COST * collides})
 
     def arrivals(self, free: Tensor, rng: Random) -> tuple[Tensor, Tensor]:
-        """Which of the `free` agents get a new car, and its route. If too few are free, the first entries win."""
+        """Which of the `free` slots get a new car, and its route. If too few are free, the first entries win."""
         assert self.arrival_rate is not None
         arrives = rng.uniform(self.entries) < self.arrival_rate
         chosen = self.first_routes + rng.integers(self.choices, self.entries)
@@ -112,6 +117,9 @@ class TrafficJunction(Game):
 
     def active(self, state: State) -> dict[str, Tensor]:
         return {"car": state["present"]}
+
+    def vacated(self, state: State) -> dict[str, Tensor]:
+        return {"car": state["age"] == 0} if self.agent == "car" else {}
 
     def success(self, state: State) -> Tensor:
         return state["collisions"] == 0

@@ -7,6 +7,8 @@ from torchrl.envs.utils import check_env_specs
 
 import marl
 from marl.algorithms.ppo import MAPPO
+from marl.envs.wrappers import WithChannel
+from marl.games.levers import Levers
 from tests.support import probes
 from tests.support.shortcuts import collect, trainer
 
@@ -123,6 +125,22 @@ def test_what_a_run_would_lose_is_refused(brief):
 def test_a_misspelt_hook_is_pointed_out(brief, capsys):
     brief(type("Typo", (probes.Walk,), {"action_masks": lambda self, state: {}})())
     assert "Did you mean `action_mask`?" in capsys.readouterr().err
+
+
+def test_a_misspelt_hook_is_found_behind_a_channel_and_a_helper_is_left_alone():
+    class Typo(Levers):
+        def actives(self, state):
+            return {}
+
+        def metric(self, state):
+            return state["names"]
+
+        def observe(self, state):
+            return {name: self.metric(state) for name in ["agent"]}
+
+    game = WithChannel(inner=Typo(), channel=marl.Channel(vocab_size=2, message_length=1))
+    (remark,) = marl.make_env(game, 2).contract.remarks
+    assert "`actives`. Did you mean `active`?" in remark
 
 
 @pytest.mark.parametrize(

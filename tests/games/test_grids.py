@@ -51,6 +51,20 @@ def test_a_car_leaves_at_the_end_of_its_route_and_pays_no_more():
     assert after.reward["car"][0, :2].tolist() == pytest.approx([0, -0.1]) and game.metrics(after.state)["passed"] == 1
 
 
+@pytest.mark.parametrize(("agent", "paid"), [("car", 0), ("slot", -10)])
+def test_a_leaving_car_does_not_pay_for_the_crash_of_the_next_in_its_slot(agent, paid):
+    game, state, step = junction([(1, 6, 6), (0, 0, 3)], n_agents=2, arrival_rate=1.0, agent=agent)
+    after = step(state, 0, 1)
+    assert after.reward["car"][0].tolist() == pytest.approx([paid, -10.04])
+    assert game.metrics(after.state)["collisions"] == 2
+
+
+def test_a_slot_is_vacated_unless_its_car_stays():
+    game, state, step = junction([(0, 6, 6), (1, 6, 6), (1, 0, 0)], n_agents=3, arrival_rate=1.0)
+    after = step(state, 0, 1, 0).state
+    assert after["present"].all() and game.vacated(after)["car"][0].tolist() == [True, False, False]
+
+
 def test_the_first_entry_gets_the_last_free_place():
     _, state, step = junction([(1, 4, 4)], n_agents=2, arrival_rate=1.0)
     after = step(state, 0, 0).state
