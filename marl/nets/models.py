@@ -109,5 +109,6 @@ class TeamModel(ModelConfig):
         The module's `forward(code, state, send)` returns the next state. `code` is each agent's encoded observation.
         `state` is the last one, or the code if there is none. All three are `[row, agent, memory_size]`.
         `send(messages)` returns the messages as they arrive, and booleans `[row, receiver, sender]` of those that do.
+        A cell in which an agent learns anything of the others in another way is refused.
         """
         raise UserError(f"{type(self).__name__} has no `make_cell`, which a marl.TeamModel needs.")

@@ -30,6 +30,11 @@ def team_messages(condition: Condition | None) -> Iterator[None]:
         _CONDITION.reset(token)
 
 
+def intervening() -> bool:
+    """Whether messages are being muted or shuffled."""
+    return _CONDITION.get() in ("mute", "shuffle")
+
+
 class Bottleneck(nn.Module):
     """Encodes a message as `bandwidth` numbers or symbols, and decodes it.
 
@@ -117,7 +122,8 @@ class Unrolled(nn.Module):
     def forward(self, steps: dict[str, Any], memory: Tensor | None = None) -> dict[str, Tensor]:
         """The `state` after each step, and the logits of any `gate`.
 
-        `steps` holds `code`, `active` and `threshold`, and may hold `observation`, `delivered` and `is_init`.
+        `steps` holds `code`, `active` and `threshold`, and may hold `observation`, `delivered` and `starts`,
+        which clears the memory.
         """
         outputs = []
         # Indexing would make each step's gradient as large as the whole sequence.
@@ -125,8 +131,8 @@ class Unrolled(nn.Module):
             step = tree_map(lambda x, t=t: x[:, t], {name: x for name, x in steps.items() if name != "code"})
             state = code
             if memory is not None:
-                memory = memory * ~step["is_init"].unsqueeze(-1) if "is_init" in step else memory
-                # A blank memory has nothing to say, so an episode starts from its first observation.
+                memory = memory * ~step["starts"] if "starts" in step else memory
+                # A blank memory has nothing to say, so an agent starts from its first observation.
                 state = torch.where(memory.detach().abs().amax(-1, keepdim=True) > 0, memory, code)
             send = Send(self, step["active"], step.get("delivered"), step["threshold"])
             state = self.cell(code, state, send, **{name: step[name] for name in self.takes})

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_map
 
 from marl.errors import UserError
 from marl.nets.actor import Actor
+from marl.nets.bypass import find_bypass
 from marl.nets.distributions import CompositeDistribution, Style
 from marl.nets.encoders import Batch, Encoder, copies_of
 from marl.nets.models import TeamModel
 from marl.nets.modules import PROBE_ROWS, Stacked
 from marl.nets.own_networks import nested, spec_of
-from marl.nets.sending import Unrolled
+from marl.nets.sending import Unrolled, intervening
 from marl.nets.stacking import Linear
 from marl.randomness import Random
 from marl.specs.contract import Group
@@ -74,6 +75,25 @@ class StackedCell(Stacked):
 
         build.__name__, self._own = type(model).__name__, not type(model).__module__.startswith("marl.")
         super().__init__(rng, build, {}, lambda _: (steps, {}))
+        self._model, self._group = model, group
+
+    def verify(self) -> None:
+        super().verify()
+        self.require_send()
+
+    def require_send(self) -> None:
+        """Refuse a cell through which an agent learns anything of the others without `send`."""
+        if self._bypass:
+            raise UserError(
+                f"In {self.label}, what one agent computes depends on {self._bypass}. Muting, shuffling, model.drop "
+                "and model.bandwidth would miss that. Take all that an agent gets from the others from `messages, "
+                "reaches = send(...)`, and only where `reaches` is true."
+            )
+
+    @functools.cached_property
+    def _bypass(self) -> str | None:
+        assert isinstance(self.module, Unrolled)
+        return find_bypass(self.module, self._group, self._model.memory_size, drops=self._model.drop > 0)
 
     @property
     def is_users(self) -> bool:
@@ -90,10 +110,11 @@ class TeamEncoder(Encoder):
     """
 
     sees_group = True
+    _group: Group
 
     def __init__(self, rng: Random, inputs: Any, model: TeamModel, memory_key: Key, group: Group) -> None:
         super().__init__(rng, inputs, model, memory_key, group)
-        self._model, self._group = model, group
+        self._model = model
         # A one-hot vector counts as one input, or the codes of many categories would all start near zero, and alike.
         unlit = sum(leaf.n_out - leaf.n_out // leaf.spaces[0].n for leaf, _ in self.leaves if leaf.label == "one-hot")
         self.embed = Linear(self.rng, self.n_out, model.memory_size, math.sqrt(self.n_out / (self.n_out - unlit)))
@@ -105,10 +126,12 @@ class TeamEncoder(Encoder):
     def forward(self, batch: Batch) -> Any:
         if not self.state_size:
             return self.step(batch)[0]
-        steps = self._inputs(batch) | {"is_init": batch["is_init",]}
+        steps = self._inputs(batch) | {"starts": self._group.starts(batch)}
         return self._features(steps, self.team_cell(steps, memory=batch[self.memory_key][:, :, 0]))
 
     def step(self, data: Any) -> tuple[Any, Tensor | None]:
+        if intervening():  # A policy that was loaded has not been verified.
+            self.team_cell.require_send()
         steps, lead = self._inputs(data), data[self._group.name, "active"].shape[:-1]
         rows = tree_map(lambda x: x.flatten(1, len(lead) - 1).unsqueeze(2), steps)
         outputs = self.team_cell(rows, memory=data[self.memory_key] if self.state_size else None)

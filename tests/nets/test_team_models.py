@@ -2,6 +2,7 @@
 
 import json
 import math
+import types
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from marl.methods.commnet import CommNet
 from marl.methods.gnn import GNN
 from marl.methods.ic3net import IC3Net
 from marl.methods.tarmac import TarMAC
+from marl.nets.bypass import find_bypass
 from marl.nets.sending import Bottleneck, Unrolled, team_messages
 from tests.support.shortcuts import assert_identical_runs, collect, trainer
 
@@ -59,6 +61,12 @@ def test_ic3net_leaves_out_closed_gates_but_divides_by_all_others():
     steps = {"code": x, "active": torch.ones(1, 3, dtype=torch.bool), "threshold": torch.tensor([[-9.0, 9, -9]])}
     got = cell({name: value.unsqueeze(1) for name, value in steps.items()})["state"][:, 0]
     torch.testing.assert_close(got, cell.cell.gru(x + cell.cell.read[0](heard), x))
+
+
+def test_ic3net_with_an_open_gate_is_commnet_and_has_no_gate_to_learn():
+    always, x = cell_of(IC3Net(gate="open", **SMALL)), codes(2)
+    active = torch.tensor([[True, False, True], [True] * 3])
+    torch.testing.assert_close(step(always, x, active, math.inf), step(cell_of(CommNet(**SMALL)), x, active))
 
 
 @pytest.mark.parametrize("agents", [3, 9])
@@ -261,3 +269,98 @@ def test_a_model_of_ones_own_stacks_and_gets_the_channel(brief):
 def test_what_cannot_work_is_refused(brief, task, algo, model, message):
     with pytest.raises(marl.UserError, match=message):
         brief(task, algo, model=model)
+
+
+def mean_of(messages, reaches):
+    return (reaches[..., None] * messages[:, None]).sum(2) / reaches.sum(2, keepdim=True).clamp_min(1)
+
+
+def distances(observation):
+    return torch.cdist(*[observation["position"].float()] * 2)
+
+
+ROUTES = {
+    "honest": lambda x: mean_of(x.messages, x.reaches),
+    "counts the senders": lambda x: x.reaches.sum(2, keepdim=True) * x.state,
+    "hears the near": lambda x: mean_of(x.messages + 1, x.reaches & (distances(x.observation) < 2)),
+    "pools states": lambda x: x.state.mean(1, keepdim=True).expand_as(x.state),
+    "pools detached codes": lambda x: x.code.detach().roll(1, 1),
+    "one agent peeks": lambda x: x.state[:, :1] * (torch.arange(x.state.shape[1]) == 3)[:, None],
+    "peeks once trained": lambda x: x.weight * x.state.flip(1),
+    "reads observations": lambda x: x.observation["route"].sum(1)[:, None, None] * x.state,
+    "counts the active": lambda x: x.active.sum(1)[:, None, None] * x.state,
+    "hears raw states": lambda x: mean_of(x.state, x.reaches),
+    "hears raw observations": lambda x: mean_of(x.observation["position"].sum(2, keepdim=True), x.reaches) * x.state,
+    "ignores reaches": lambda x: x.messages.mean(1, keepdim=True).expand_as(x.state),
+}
+
+
+class Routed(marl.TeamModel):
+    route: str = "honest"
+
+    def make_cell(self):
+        return RoutedCell(self.memory_size, self.route)
+
+
+class RoutedCell(nn.Module):
+    def __init__(self, size, route):
+        super().__init__()
+        self.update, self.weight, self.route = nn.Linear(2 * size, size), nn.Parameter(torch.zeros(())), route
+
+    def forward(self, code, state, send, active, observation):
+        inputs = types.SimpleNamespace(code=code, state=state, active=active, observation=observation)
+        inputs.messages, inputs.reaches = send(state.flip(1) if self.route == "sends for others" else state)
+        inputs.weight = self.weight
+        return self.update(torch.cat([code, ROUTES.get(self.route, ROUTES["honest"])(inputs)], -1)).tanh()
+
+
+def policy_for(model, task=BUSY):
+    return trainer(task, marl.MAPPO(steps=6), model).policy
+
+
+@pytest.mark.parametrize(
+    ("route", "cause"),
+    [
+        ("pools states", "`state`, even when no message"),
+        ("pools detached codes", "`code`, even when no message"),
+        ("one agent peeks", "`state`, even when no message"),
+        ("peeks once trained", "`state`, even when no message"),
+        ("sends for others", "`state`, even when no message"),
+        ("reads observations", "`observation`, even when no message"),
+        ("counts the active", "`active`, even when no message"),
+        ("hears raw states", "`state` itself"),
+        ("hears raw observations", "`observation`, beyond deciding whom it hears"),
+        ("ignores reaches", "messages that do not reach it"),
+    ],
+)
+def test_a_cell_that_bypasses_send_is_refused_before_training(route, cause):
+    with pytest.raises(marl.UserError, match=f"In Routed, .*{cause}"):
+        policy_for(Routed(route=route, **SMALL))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Routed(route=route, **SMALL) for route in ("honest", "counts the senders", "hears the near")]
+    + [kind(rounds=2, drop=0.1, **SMALL) for kind in MODELS]
+    + [GNN(radius=2, rounds=2, **SMALL)],
+    ids=lambda model: getattr(model, "route", type(model).__name__),
+)
+def test_a_cell_that_keeps_to_send_is_not_refused(model):
+    encoder = policy_for(model).actors[0].encoder
+    assert find_bypass(encoder.team_cell.module, encoder._group, model.memory_size, drops=True) is None
+
+
+def test_a_cell_may_ignore_reaches_only_while_every_message_arrives():
+    assert policy_for(Routed(route="ignores reaches", **SMALL), Levers(pool=5)).actors[0].talks
+    with pytest.raises(marl.UserError, match="messages that do not reach it"):
+        policy_for(Routed(route="ignores reaches", drop=0.1, **SMALL), Levers(pool=5))
+
+
+def test_a_stored_policy_that_bypasses_send_plays_but_cannot_be_muted(brief, monkeypatch):
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("marl.nets.team_actor.find_bypass", lambda *_, **__: None)
+        run = brief(BUSY, model=Routed(route="pools states", **SMALL))
+    policy = marl.load(run.dir, trust_code=True)
+    assert marl.evaluate(policy) == run.summary["eval"]
+    with pytest.raises(marl.UserError, match="even when no message"):
+        marl.evaluate(policy, intervene="mute")
