@@ -69,6 +69,14 @@ def test_a_preset_trains_each_condition_once_with_five_seeds_or_more(name, monke
     assert all(set(own.references) <= set(reproduction.conditions.values()) for own in reproduction.quantities)
 
 
+def test_the_junction_studies_have_their_authors_settings():
+    singh, das = (RunConfig.from_dict(compose([f"experiment={name}"])) for name in ("singh2019", "das2019"))
+    assert (singh.model.gate, singh.task.vision, singh.task.agent, singh.algo.gamma) == ("open", 0, "car", 1)
+    rate = singh.schedules["task.arrival_rate"]
+    assert [rate(singh.frames * epoch // 2000) for epoch in (250, 750, 1250)] == pytest.approx([0.1, 0.2, 0.3])
+    assert (das.model.rounds, das.task.vision) == (2, 1)
+
+
 @pytest.mark.slow
 def test_one_command_ends_in_a_table_and_a_figure_and_a_second_trains_nothing(capsys, monkeypatch):
     monkeypatch.setattr("experiments.reproduce.__main__.write_report", lambda *args, **options: None)

@@ -1,11 +1,7 @@
 # @package _global_
-# Das et al. 2019, the easy traffic junction: TarMAC against cars that cannot talk.
+# Das et al. 2019, the easy traffic junction: TarMAC with two rounds of messages.
 defaults:
-  - override /task: traffic_junction
+  - das2019_silent
+  - override /model: tarmac
 
-seeds: [0, 1, 2, 3, 4]
-hydra:
-  mode: MULTIRUN
-  sweeper:
-    params:
-      model: tarmac,gru
+model: {rounds: 2}

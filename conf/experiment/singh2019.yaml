@@ -1,11 +1,7 @@
 # @package _global_
-# Singh et al. 2019, the easy traffic junction: IC3Net against cars that cannot talk.
+# Singh et al. 2019, the easy traffic junction: IC3Net, whose gate the authors keep open in this game.
 defaults:
-  - override /task: traffic_junction
+  - singh2019_silent
+  - override /model: ic3net
 
-seeds: [0, 1, 2, 3, 4]
-hydra:
-  mode: MULTIRUN
-  sweeper:
-    params:
-      model: ic3net,gru
+model: {gate: open}

@@ -56,6 +56,11 @@ class Trained:
             play(self._policy, intervention, after=after)
         return np.array(rewards)
 
+    def sampled(self, name: str) -> float:
+        """A test score with actions drawn as in training."""
+        with contextlib.closing(self._evaluator("test")) as play:
+            return play(self._policy, sample=True)[0][name]
+
     def _scores(self, split: Split, intervention: Intervention | None) -> dict[str, float]:
         with contextlib.closing(self._evaluator(split)) as play:
             return play(self._policy, intervention)[0]

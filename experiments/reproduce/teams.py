@@ -6,10 +6,8 @@ import torch
 
 import marl
 
-from .measures import muted, score
+from .measures import Measure, muted, score
 from .reproduction import Quantity, Reproduction, published
-
-PPO = "yes, to PPO, states of 32 numbers in place of 128, and "
 
 
 def sukhbaatar2016() -> Reproduction:
@@ -23,27 +21,41 @@ def sukhbaatar2016() -> Reproduction:
             Quantity("levers pulled", score("success"), published(conditions, 0.94, 0.59), at_random),
             Quantity("when muted", muted("success"), silent=at_random),
         ],
-        PPO + "1,000,000 episodes",
+        "yes, to PPO, states of 32 numbers in place of 128, and 1,000,000 episodes",
     )
 
 
 def singh2019() -> Reproduction:
-    return _junction("Singh et al. 2019: IC3Net", "singh2019", {"ic3net": "IC3Net", "gru": "silent"}, 0.93, 0.298)
+    scale = "yes, to 2,000,000 frames of 160,000,000, in batches of 500 in place of 8,000, with an entropy bonus"
+    conditions = {"ic3net": "IC3Net", "gru": "silent"}
+    return _junction("Singh et al. 2019: IC3Net", "singh2019", conditions, (0.93, 0.298), scale)
 
 
 def das2019() -> Reproduction:
-    return _junction("Das et al. 2019: TarMAC", "das2019", {"tarmac": "TarMAC", "gru": "silent"}, 0.999, 0.849)
+    scale = "yes, to PPO with states of 32 numbers and 2,000,000 frames"
+    conditions = {"tarmac": "TarMAC", "gru": "silent"}
+    return _junction("Das et al. 2019: TarMAC", "das2019", conditions, (0.999, 0.849), scale)
 
 
-def _junction(title: str, preset: str, conditions: dict[object, str], *figures: float) -> Reproduction:
+def _junction(
+    title: str, preset: str, conditions: dict[object, str], figures: tuple[float, float], scale: str
+) -> Reproduction:
     success, passed = never_braking()
     quantities = [
         Quantity("success", score("success"), published(conditions, *figures), success),
+        Quantity("when sampling", Measure(lambda run: run.sampled("success")), silent=success),
         Quantity("when muted", muted("success"), silent=success),
         Quantity("cars that pass", score("passed"), silent=passed),
     ]
-    scale = PPO + "2,000,000 frames with no curriculum. The last column is cars that never brake"
-    return Reproduction(f"{title} on the traffic junction", (preset,), "model", conditions, quantities, scale)
+    return Reproduction(
+        f"{title} on the traffic junction",
+        (preset, f"{preset}_silent"),
+        "model",
+        conditions,
+        quantities,
+        f"{scale}. The last column is cars that never brake",
+        checkpoint="last",
+    )
 
 
 @functools.cache
