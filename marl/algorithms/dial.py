@@ -120,7 +120,7 @@ class DIALLoss(LossModule):
             valued.append(active & bool(heads))
         value, acts, reward = torch.cat(values, -1), torch.cat(valued, -1), contract.team(after, "reward")
         theirs = torch.where(acts, value, 0).sum(-1, keepdim=True) / acts.sum(-1, keepdim=True).clamp_min(1)
-        future = torch.where(acts, value, theirs).masked_fill(after["terminated"], 0)
+        future = torch.where(acts, value, theirs).masked_fill(contract.terminated(minibatch), 0)
         target = reward + gamma * until_next_turn(contract, minibatch, reward, future, gamma)
         shares = target.split([group.n_agents for group in contract.groups], -1)
         return {group.name: own for group, own in zip(contract.groups, shares, strict=True)}

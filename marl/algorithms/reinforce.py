@@ -137,13 +137,13 @@ class ReinforceLearner(Learner):
         """The steps that count are those whose episode ends in `batch` or, if it is given, only in `later`."""
         contract, done, length = self.contract, batch["next", "done"], batch.shape[2]
         reward, finishes = contract.team(batch["next"], "reward"), done.flip(2).cumsum(2).flip(2) > 0
-        due = finishes
+        due, ends = finishes, done | contract.terminated(batch)
         if later is not None:
             due = ~finishes & follows_on(batch, later, contract) & later["next", "done"].any(2, keepdim=True)
             reward = torch.cat([reward, contract.team(later["next"], "reward")], 2)
-            done, finishes = torch.cat([done, later["next", "done"]], 2), finishes | due
+            ends, finishes = torch.cat([ends, later["next", "done"] | contract.terminated(later)], 2), finishes | due
         minibatch = self.without_next(batch).copy()
-        returns = returns_to_go(reward, done, self.algo.gamma)[:, :, :length]
+        returns = returns_to_go(reward, ends, self.algo.gamma)[:, :, :length]
         counts = contract.team(batch, "active") & due
         if self.policy.first_is_greedy:
             counts[:, :: self.algo.repeats] = False

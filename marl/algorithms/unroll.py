@@ -55,7 +55,7 @@ def differentiable_unroll(
         for actor in actors:
             key, active = actor.encoder.memory_key, data[actor.group.name, "active"]
             if key in memories:
-                data[key] = memories[key] * ~fresh.unsqueeze(-1)
+                data[key] = memories[key] * ~actor.group.starts(data)
             features, memory = actor.encoder.step(data)
             if memory is not None:
                 memories[key] = memory

@@ -1,5 +1,6 @@
 """Builds the groups that do not learn, from `groups.NAME.policy`: at random, stored, scripted, or a pool of those."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -95,6 +96,8 @@ def _stored_actor(
         )
     model = targets.build(node, f"the model of '{name}' in {run}")
     weights = join_states([record["groups"][name]["weights"] for record in records])
+    (trained,) = Contract.from_dict(records[0]["contract"]).only(name).groups
+    group = dataclasses.replace(group, clears_slots=group.clears_slots and trained.clears_slots)
     # Only a continuous action's head depends on the style, and the greedy action does not.
     for style in styles or ("stochastic", "deterministic"):
         actor = make_actor(rng, group, model, style)

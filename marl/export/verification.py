@@ -45,7 +45,8 @@ class Comparison:
         signature, group = self.signature, self.signature.group
         rows = rows_of(signature, self._contract, step)
         if self._memory is not None:
-            fresh = step["is_init"].reshape(-1, 1).repeat_interleave(group.n_agents, 0)
+            starts = group.starts(self._contract.read_inputs(step, (step.numel(),)))
+            fresh = starts.expand(-1, group.n_agents, -1).flatten(0, 1)
             rows[signature.memory_key] = self._memory.masked_fill(fresh, 0)
         got = self._run(rows)
         if signature.memory_size:

@@ -314,6 +314,7 @@ class Encoder(BaseEncoder):
     ) -> None:
         super().__init__(memory_key, *((1, 1) if group is None else (group.n_agents, copies_of(group, model))))
         self.team = team = group is None
+        self._group = group
         self.rng = rng.split(self.copies)
         """One row per member, for the layers that follow this encoder."""
         leaves = [(leaf, n) for spaces, n in inputs if spaces for leaf in leaf_encoders_for(self.rng, spaces, model)]
@@ -336,7 +337,10 @@ class Encoder(BaseEncoder):
         x = self._encode(batch["next"])
         if self.memory is None:
             return x
-        return self._with_memory(x, self.memory(x, self._unroll(self._encode(batch), batch)))
+        state = self._unroll(self._encode(batch), batch)
+        if self._group is not None:
+            state = fold(self._group.passed_on(unfold(state, self.copies), batch["next"]), self.copies)
+        return self._with_memory(x, self.memory(x, state))
 
     def step(self, data: Data) -> tuple[Tensor, Tensor | None]:
         x = self._encode(data)
@@ -372,7 +376,8 @@ class Encoder(BaseEncoder):
     def _unroll(self, x: Tensor, batch: Batch) -> Tensor:
         assert self.memory is not None
         start = fold(batch[self.memory_key][:, :, 0], self.copies)
-        return self.memory.unroll(x, start, batch["is_init",].repeat_interleave(self.copies, 0).unsqueeze(-1))
+        starts = batch["is_init",].unsqueeze(-1) if self._group is None else self._group.starts(batch)
+        return self.memory.unroll(x, start, fold(starts.expand(-1, -1, -1, self.n_agents, -1), self.copies))
 
     def _with_memory(self, x: Tensor, state: Tensor) -> Tensor:
         assert self.memory is not None

@@ -45,7 +45,10 @@ class OwnEncoder(BaseEncoder):
 
     def encode_next(self, batch: TensorDictBase) -> Any:
         after = batch["next"]
-        return self._run(self.inputs(after), after[self.name, "active"], self.states(batch))[0]
+        return self._run(self.inputs(after), after[self.name, "active"], self.memory_at_next(batch))[0]
+
+    def memory_at_next(self, batch: TensorDictBase) -> Tensor | None:
+        return self._group.passed_on(self.states(batch), batch["next"]) if self.state_size else None
 
     def step(self, data: Batch) -> tuple[Any, Tensor | None]:
         memory = data[self.memory_key] if self.state_size else None
@@ -57,7 +60,7 @@ class OwnEncoder(BaseEncoder):
     def unroll(self, batch: Batch) -> tuple[Any, Tensor]:
         """The outputs and the memory after each step of `[stack, env, time]`."""
         inputs, active, memory, steps = self.inputs(batch), batch[self.name, "active"], None, []
-        for t, fresh in enumerate(batch["is_init",].unsqueeze(-1).unbind(2)):
+        for t, fresh in enumerate(self._group.starts(batch).unbind(2)):
             before = (batch[self.memory_key][:, :, 0] if memory is None else memory) * ~fresh
             steps.append(self._run(tree_map(lambda x, t=t: x[:, :, t], inputs), active[:, :, t], before))
             memory = steps[-1][1]

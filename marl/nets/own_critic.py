@@ -121,12 +121,12 @@ class OwnCritic(Critic):
             if not encoder.state_size:
                 return None
             memories = torch.cat([batch[encoder.memory_key][:, :, :1], encoder.states(batch)[:, :, :-1]], 2)
-            return memories * ~batch["is_init"].unsqueeze(-1)
+            return memories * ~encoder.group.starts(batch)
 
         return [self._encoded(encoder, batch, memory_before(encoder)) for encoder in self.encoders]
 
     def encode_next(self, batch: TensorDictBase) -> list[Any]:
-        return [self._encoded(encoder, batch["next"], encoder.states(batch)) for encoder in self.encoders]
+        return [self._encoded(encoder, batch["next"], encoder.memory_at_next(batch)) for encoder in self.encoders]
 
     def forward(self, encoded: Sequence[Any], actions: Actions | None = None) -> Tensor:
         own = [None if actions is None else actions[group.name] for group in self.groups]

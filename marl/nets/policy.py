@@ -63,6 +63,7 @@ class Policy(TensorDictModule):
             nn.ModuleList(actors),
             in_keys=[space.env_key for group in contract.groups for space in group.inputs]
             + [group.active_key for group in contract.groups if group.active_key]
+            + [group.terminated_key for group in contract.groups if memories and group.clears_slots]
             + (["is_init", *memories] if memories else []),
             out_keys=[action.space.env_key for _, action in contract.actions()] + extras,
         )
@@ -243,7 +244,7 @@ class Policy(TensorDictModule):
                 "A recurrent policy needs 'is_init' to know when episodes start. Build the env with "
                 "marl.make_env, or append TorchRL's InitTracker to it."
             )
-        fresh = data["is_init",].unsqueeze(-1)
+        fresh = actor.group.starts(data)
         blank = fresh.new_zeros((*fresh.shape[:2], actor.group.n_agents, size), dtype=torch.float32)
         return {key: torch.where(fresh, blank, data.get((actor.group.name, "memory_after"), blank))}
 

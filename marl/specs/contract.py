@@ -7,6 +7,7 @@ the seeds that are trained together.
     (group, "action", ...)        [stack, env, time, agent, ...]
     (group, "action_mask", ...)   [stack, env, time, agent, ..., value]    if the env has one
     (group, "active")             [stack, env, time, agent]
+    (group, "left")               [stack, env, time, agent, 1]             if agents leave their slots
     ("state", ...)                [stack, env, time, ...]                  if the env has one
     "is_init"                     [stack, env, time, 1]
     ("next", ...)                 the above without actions, before any reset, and:
@@ -111,6 +112,8 @@ class Group:
         memory: whether the game allows the agents a recurrent state.
         shared: whether the game allows the agents to share parameters.
         block: how many consecutive envs pool the `candidates` that they observe; see `Game.envs_per_block`.
+        together: whether the game promises that at each step all of the agents act, or none.
+        clears_slots: whether a slot's memory is cleared where `terminated_key` says that its agent has left.
     """
 
     name: str
@@ -125,10 +128,25 @@ class Group:
     memory: bool = True
     shared: bool = True
     block: int = 1
+    together: bool = False
+    clears_slots: bool = False
 
     @property
     def inputs(self) -> tuple[Space, ...]:
         return self.observations + tuple(action.mask for action in self.actions if action.mask)
+
+    def left(self, data: Data | TensorDictBase) -> Tensor | None:
+        """Return which slots have lost their agent since the step before, `[..., agent, 1]`, if any can."""
+        return data.get((self.name, "left"), None) if self.clears_slots else None
+
+    def starts(self, data: Data | TensorDictBase) -> Tensor:
+        """Return where memory is cleared before a step: for a new episode or a new agent, `[..., agent or 1, 1]`."""
+        is_init, left = data["is_init",].unsqueeze(-1), self.left(data)
+        return is_init if left is None else is_init | left
+
+    def passed_on(self, memory: Tensor, after: Data | TensorDictBase) -> Tensor:
+        """Return the part of `memory[..., agent, size]` that reaches the step `after` in the same episode."""
+        return memory if (left := self.left(after)) is None else memory * ~left
 
 
 @dataclass(frozen=True)
@@ -273,7 +291,15 @@ class Contract:
                 for s in spaces
             )
 
-        groups = tuple(dataclasses.replace(group, observations=kept(group.observations)) for group in self.groups)
+        unclearing = {group.name for group in trained.groups if not group.clears_slots}
+        groups = tuple(
+            dataclasses.replace(
+                group,
+                observations=kept(group.observations),
+                clears_slots=group.clears_slots and group.name not in unclearing,
+            )
+            for group in self.groups
+        )
         return dataclasses.replace(
             self, groups=groups, state=kept(self.state), waits=trained.waits, may_wait=trained.may_wait, doubts=()
         )
@@ -306,6 +332,9 @@ class Contract:
                 if group.active_key and group.active_key in step
                 else value.new_ones((*lead, group.n_agents), dtype=torch.bool)
             )
+            if group.clears_slots and group.terminated_key in step:
+                left = step[group.terminated_key].reshape(*lead, -1, 1)
+                data[group.name, "left"] = left.expand(*lead, group.n_agents, 1)
         if "is_init" in step:
             data["is_init",] = step["is_init"].reshape(*lead, 1)
         return data

@@ -226,6 +226,7 @@ def _read_group(env: EnvBase, root: Key) -> Group:
         reward_key,
         active_key=active_key,
         terminated_key=next(iter(exits), None),
+        clears_slots=bool(exits),
         answer=next(iter(fitting), None),
         notes=tuple(notes.values()),
         **declared(env, "traits", {}).get(name, {}),

@@ -94,6 +94,7 @@ class GameRollout:
 
     def __init__(self, env: GameEnv, policy: Policy, steps: int, rng: Random) -> None:
         self.env, self.policy, self.steps = env, policy, steps
+        env.contract.require_no_doubt()
         env.seed_stack(rng, policy.repeats)
         env.restart()
         self._lead = (policy.stack, env.batch_size[0] // policy.stack)

@@ -122,9 +122,9 @@ def test_what_a_run_would_lose_is_refused(brief):
         type("Own", (marl.Game,), {"__init__": lambda self: None})
 
 
-def test_a_misspelt_hook_is_pointed_out(brief, capsys):
-    brief(type("Typo", (probes.Walk,), {"action_masks": lambda self, state: {}})())
-    assert "Did you mean `action_mask`?" in capsys.readouterr().err
+def test_a_misspelt_hook_is_refused(brief):
+    with pytest.raises(marl.UserError, match="Did you mean `action_mask`"):
+        brief(type("Typo", (probes.Walk,), {"action_masks": lambda self, state: {}})())
 
 
 def test_a_misspelt_hook_is_found_behind_a_channel_and_a_helper_is_left_alone():
@@ -139,8 +139,8 @@ def test_a_misspelt_hook_is_found_behind_a_channel_and_a_helper_is_left_alone():
             return {name: self.metric(state) for name in ["agent"]}
 
     game = WithChannel(inner=Typo(), channel=marl.Channel(vocab_size=2, message_length=1))
-    (remark,) = marl.make_env(game, 2).contract.remarks
-    assert "`actives`. Did you mean `active`?" in remark
+    with pytest.raises(marl.UserError, match="^[^\n]*`actives`. Did you mean `active`[^\n]*$"):
+        marl.make_env(game, 2)
 
 
 @pytest.mark.parametrize(
