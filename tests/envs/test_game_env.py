@@ -139,7 +139,7 @@ def test_a_misspelt_hook_is_found_behind_a_channel_and_a_helper_is_left_alone():
             return {name: self.metric(state) for name in ["agent"]}
 
     game = WithChannel(inner=Typo(), channel=marl.Channel(vocab_size=2, message_length=1))
-    with pytest.raises(marl.UserError, match="^[^\n]*`actives`. Did you mean `active`[^\n]*$"):
+    with pytest.raises(marl.UserError, match=r"^[^\n]*`actives`\. Did you mean `active`[^\n]*$"):
         marl.make_env(game, 2)
 
 
