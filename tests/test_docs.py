@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import marl
+from tests.conftest import OFF_POLICY
 
 ROOT = Path(__file__).parent.parent
 QUICK = ["writing-an-env", "discrete-actions", "runs"]
@@ -36,6 +37,7 @@ def test_a_pages_examples_run(page, cli, monkeypatch):
             words = shlex.split(line, comments=True)
             if words[0] == "train":
                 words += [f"{key}={value}" for key, value in SMALL.items()]
+                words += ["algo.warmup_frames=0"] * any(f"algo={name}" in words for name in OFF_POLICY)
             status, out, err = cli(
                 [re.sub(r"^frames=.*", "frames=1000", w) if words[0] == "resume" else w for w in words]
             )

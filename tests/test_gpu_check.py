@@ -24,7 +24,9 @@ def test_a_rehearsal_runs_every_part():
     assert "passed" in results["tests"]["last_line"]
     assert [len(row["success"]) for row in results["learning"] + results["stack"]] == [2, 1, 2]
     assert [row["rate"] > 0 for row in results["speed"] if row["who"] != "JaxMARL"] == [True, True]
-    assert all(words in text for words in ("# marl on CPU", "rehearsal", "marl::mlp", "missing: --jaxmarl-checkout"))
+    assert all(
+        words in text for words in ("# marl on CPU", "rehearsal", "aten::baddbmm", "missing: --jaxmarl-checkout")
+    )
 
 
 def test_a_failing_part_is_reported_and_stops_no_other(monkeypatch):

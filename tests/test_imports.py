@@ -28,7 +28,7 @@ LAYERS = [
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},
     {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data", "holdings"},
-    {"errors", "splitmix", "renamed", "cache", "version"},
+    {"errors", "splitmix", "renamed", "cache", "version", "precision", "handover"},
 ]
 AS_A_USER = {("starter", "game"), ("starter", "network")}
 AS_A_USER |= {("methods", path.stem) for path in (ROOT / "marl/methods").glob("*.py")}
@@ -77,10 +77,10 @@ def test_an_eager_run_imports_nothing_of_the_compiler():
     assert "marl.training.loop" in loaded and not [name for name in loaded if name.startswith("marl.compile")]
 
 
-def test_only_the_compiler_and_the_kernels_use_torchs_private_modules():
+def test_only_the_compiler_uses_torchs_private_modules():
     private = r"torch\._(?!foreach_|_)|from torch[\w.]*\._(?!pytree)"
     users = [path for path in (ROOT / "marl").rglob("*.py") if re.search(private, path.read_text())]
-    assert {path.relative_to(ROOT).parts[1] for path in users} == {"compile", "kernels"}
+    assert {path.relative_to(ROOT).parts[1] for path in users} == {"compile"}
 
 
 @pytest.mark.parametrize("module", renamed.MODULES)

@@ -40,7 +40,7 @@ class SimulatedGpu:
         if self.interpreted:
             from marl.compile.cuda.layer_kernels import prepared
 
-            return functools.partial(graphs.launch, prepared(call, tensors, tf32).launch)
+            return functools.partial(graphs.launch, prepared(call, tensors, tf32, 2**17).launch)
         return functools.partial(graphs.launch, lambda: _LAYERS[call.name](call, tf32, *tensors))
 
 

@@ -124,8 +124,10 @@ def refusal_of(algo: Algorithm, contract: Contract) -> str | None:
 
 def require_team_rewards(algo: Any, contract: Contract, batch: TensorDictBase) -> None:
     """Refuse unequal rewards, for an algorithm that learns one value for the team."""
+    if algo.unequal_rewards or contract.cooperative:
+        return
     rewards = contract.team(batch["next"], "reward")
-    if not algo.unequal_rewards and not rewards.allclose(rewards[..., :1], equal_nan=True):
+    if not rewards.allclose(rewards[..., :1], equal_nan=True):
         raise UserError(
             f"The agents' rewards differ, but {type(algo).__name__} has all of them work for the team, so it would "
             "solve another game. Use iql, mappo or maddpg, or set algo.unequal_rewards=true."

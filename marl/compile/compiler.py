@@ -17,8 +17,8 @@ from marl.compile.target import Target
 from marl.compile.tracing import Function, Trace
 from marl.compile.verifying import ONE_CALL, Trial
 from marl.errors import CannotCompile, Miscompiled
-from marl.nets.precision import PRECISION
 from marl.notices import log
+from marl.precision import PRECISION
 from marl.randomness import global_seed
 from marl.stopwatch import Stopwatch
 
@@ -64,13 +64,15 @@ class Compiler:
         trial: Trial = ONE_CALL,
         rows: int = 1,
         rounds: int = 0,
+        acting: bool = False,
     ) -> Part:
         """Return the function in compiled code if it can be. `Part` says what `rounds` are.
 
         Args:
             rows: how many envs or sequences each seed has.
+            acting: whether it plays a step of each env.
         """
-        target = Target(self._gpu is not None, self._seeds, rows, rounds > 0, PRECISION.get() == "tf32")
+        target = Target(self._gpu is not None, self._seeds, rows, acting, PRECISION.get() == "tf32")
         self.parts.append(part := Part(self, name, function, inputs, trial, target, rounds))
         if name not in self.eager:
             with self.stopwatch("compile"), global_seed(0, self.device):
@@ -94,10 +96,10 @@ class Compiler:
         finally:
             self.inlined = None
 
-    def check(self) -> None:
-        """Compare each compiled part with eager code on its latest data, and raise `Miscompiled` if one differs."""
+    def check(self, parts: Sequence[Part] = ()) -> None:
+        """Compare these or all parts with eager code on their latest data, and raise `Miscompiled` if one differs."""
         with self.stopwatch("checking"):
-            for part in reversed(self.parts):
+            for part in parts or reversed(self.parts):
                 if part.is_compiled():
                     try:
                         part.check()

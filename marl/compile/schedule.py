@@ -132,6 +132,11 @@ def launches(steps: Sequence[Step], target: Target, most_loops: int) -> list[Lau
         return kernel
 
     ready, found = [step for step in steps if not needs[step]], list[Launch]()
+    # Several envs may share something, such as the instance that they all solve. Larger blocks keep them together.
+    for larger in (n for n in (1, 2, 4, 8, 16) if target.acting and target.blocks_per_seed % n == 0):
+        kernel = filled(Kernel(target.seeds * target.blocks_per_seed // larger, 256))
+        if steps and len(kernel.cuts) == len(steps):
+            return [kernel]
     while ready:
         done: Sequence[Step]
         if calls := [step for step in ready if not isinstance(step, Loop)]:
@@ -199,6 +204,6 @@ def _is_worth_it(kernel: Kernel, loop: Loop, cut: Cut | None, target: Target) ->
         return cut is not None
     alone = -(-loop.size // RESIDENT_THREADS) * loop.count * loop.cost
     # A split in a rollout costs more launches in every round, and the rounds can no longer run within one kernel.
-    keeps_rounds_together = target.acting and cut.slices == target.seeds * target.blocks_per_seed
+    keeps_rounds_together = target.acting and kernel.threads == 256 and cut.slices == kernel.blocks
     # A block runs on one multiprocessor, however many threads it has.
     return kernel.work(cut) * kernel.threads // 256 <= max(4 * alone, LAUNCH * (64 if keeps_rounds_together else 1))

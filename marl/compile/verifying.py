@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from marl.compile.errors import NotCompiled
-from marl.compile.handover import ON_HANDOVER
 from marl.compile.rounding import OtherRounding
 from marl.compile.tracing import Function
+from marl.handover import ON_HANDOVER
 from marl.randomness import torch_draws_undone
 
 TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-2

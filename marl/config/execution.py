@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from marl.nets.precision import Precision
+from marl.precision import Precision
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class Game(Settings):
     """If groups act in a fixed order, the group at each step of a round. Episodes must end with a round."""
     messages: ClassVar[tuple[str, ...]] = ()
     """The actions that are messages, such as `"speaker.action"`. Interventions mute or shuffle these."""
+    cooperative: ClassVar[bool] = False
+    """Whether all agents work for their mean reward, even where theirs differ. VDN, QMIX and DIAL need that."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -68,6 +68,7 @@ class GameEnv(EnvBase):
         if strangers := set(game.turns) - set(self._groups):
             raise UserError(f"turns names {sorted(strangers)}, but the groups are {list(self._groups)}.")
         self.one_round = isinstance(game.max_steps, int) and game.max_steps == (len(game.turns) or 1)
+        self.cooperative = game.cooperative
         self.doubts = tuple(_misspelt_hooks(game))
         self._never = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
         self._always = {name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()}
@@ -189,7 +190,7 @@ class GameEnv(EnvBase):
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Unlike TorchRL's, these keep to the masks."""
-        step = self._wrap(self.observe())
+        step = self.as_tensordict(self.observe())
         actions = act_at_random(self.contract, step).select(*self.action_keys)
         return actions if tensordict is None else tensordict.update(actions)
 
@@ -200,13 +201,13 @@ class GameEnv(EnvBase):
     def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
         where = None if tensordict is None else tensordict.get("_reset", None)
         self.restart(None if where is None else where.reshape(-1))
-        return self._wrap(self.observe())
+        return self.as_tensordict(self.observe())
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         outcome = self.step_game(admit_step(self.guard, tensordict, self.observe()))
         # TorchRL would reset the env for a group's `terminated`, so its specs have only `left`.
         outcome = {key: x for key, x in outcome.items() if key[1:] != ("terminated",)}
-        return self._wrap(outcome | self.observe())
+        return self.as_tensordict(outcome | self.observe())
 
     def _left(self) -> dict[str, Tensor]:
         """The game's `vacated` slots by group, `[env, agent, 1]`."""
@@ -226,7 +227,7 @@ class GameEnv(EnvBase):
             "heard_from": game.heard_from(state),
         }
 
-    def _wrap(self, data: Data) -> TensorDict:
+    def as_tensordict(self, data: Data) -> TensorDict:
         # Copies, because TorchRL writes into these tensors on a partial reset and they may be the state's own.
         copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in data.items()}
         return to_tensordict(self, self._sizes, copies)

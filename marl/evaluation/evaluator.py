@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDictBase
@@ -16,13 +17,17 @@ from marl.envs.tasks import Task, open_env, source_of, whole_blocks
 from marl.errors import UserError
 from marl.evaluation.lineup import Lineup
 from marl.evaluation.scores import Tally
-from marl.language.interventions import Intervention, intervene
+from marl.evaluation.steppers import EnvStepper, GameStepper
+from marl.evaluation.transcript import Transcript
+from marl.language.interventions import Intervention
 from marl.nets.policy import Policy
-from marl.nets.precision import products_in
-from marl.nets.sending import team_messages
+from marl.precision import products_in
 from marl.randomness import Random, global_seed
 from marl.settings import MAX_STEPS
 from marl.specs.spaces import dotted
+
+if TYPE_CHECKING:
+    from marl.compile.compiler import Compiler
 
 MAX_ENVS = 2_048
 """More episodes than this are played one after another, which bounds memory."""
@@ -58,6 +63,7 @@ class Evaluator:
     """A few episodes of the last call in words, if the game describes them."""
     returns: Tensor = field(init=False, repr=False)
     """The last call's summed returns, `[stack, env, agent]`, for the error of a difference between calls."""
+    compiled: GameStepper | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._width = envs_to_evaluate(self.task, self.num_envs, self.episodes)
@@ -89,34 +95,27 @@ class Evaluator:
             policy.reseed(self.rng.fork(self.split, "actions"))
         length = torch.zeros_like(left)
         seed = self.rng.fork(self.split).seeds()[0]
-        self.examples = []
+        self.examples, watches_all = [], watch is not None and not isinstance(watch, Transcript)
         with global_seed(seed, device), set_exploration_type(exploration), products_in("fp32"):
             if isinstance(env, GameEnv):
                 env.seed_stack(self.rng.fork(self.split))
             else:
                 env.set_seed(seed)
-            step = env.reset()
+            stepper = self._stepper(
+                policy, lead, intervention, plain=not (intervention or after or sample or watches_all)
+            )
             while left.any():
-                with team_messages(intervention):
-                    step = policy(step)
-                for group, action in contract.actions():
-                    if intervention and (space := action.space).key in contract.messages:
-                        said = step[space.env_key]
-                        rows = said.reshape((self._width, -1, *space.shape))
-                        active = contract.read_inputs(step, (self._width,))[group.name, "active"]
-                        changed = intervene(intervention, rows, active, space.idle(device), contract.block > 1)
-                        step[space.env_key] = changed.view_as(said)
+                stepper.act()
                 counts = left > 0
                 if watch:
-                    watch(step, counts)
-                step = env.step(step)
+                    watch(stepper.step, counts)
+                outcome = stepper.advance()
                 if after:
-                    after(step, counts)
-                outcome = contract.read_outcome(step["next"], lead)
+                    after(stepper.step, counts)
                 done = outcome["done",][..., 0]
                 tally.add(outcome, counts)
                 if (done & counts).any():
-                    tally.add_metrics(env.metrics(step), done & counts)
+                    tally.add_metrics(env.metrics(None if isinstance(env, GameEnv) else stepper.step), done & counts)
                 left, length = left - (done & counts).long(), (length + 1) * ~done
                 if (longest := int(length.max())) > LONG_EPISODE and interruptible:
                     stopping.check()
@@ -128,12 +127,33 @@ class Evaluator:
                 if isinstance(env, GameEnv) and not self.examples and done.any():
                     ended = done.flatten().nonzero()[:5, 0]
                     self.examples = env.game.describe({name: x[ended] for name, x in env.state.items()})
-                step = env.maybe_reset(env.step_mdp(step))
         self.returns = tally.agent_returns
         return tally.means(self.episodes)
 
+    def compile(self, compiler: "Compiler", policy: Policy) -> None:
+        """Play this policy in compiled code from now on, if the env is a game."""
+        if isinstance(self.env, GameEnv):
+            self.compiled = GameStepper(self.env, policy, (len(self.rng), self._width), compiler)
+
+    @property
+    def most_steps(self) -> int:
+        """About how many steps of the envs a call takes, if they are a game."""
+        limit = self.env.game.max_steps if isinstance(self.env, GameEnv) else 0
+        return -(-self.episodes // self._width) * (LONG_EPISODE if limit is None else int(limit))
+
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
+
+    def _stepper(
+        self, policy: Policy | Lineup, lead: tuple[int, int], intervention: Intervention | None, plain: bool
+    ) -> EnvStepper | GameStepper:
+        if not (plain and isinstance(self.env, GameEnv) and type(policy) is Policy):
+            return EnvStepper(self.env, policy, lead, intervention)
+        stepper = (
+            self.compiled if self.compiled and self.compiled.policy is policy else GameStepper(self.env, policy, lead)
+        )
+        stepper.start(self.rng.fork(self.split, "actions"))
+        return stepper
 
     def _check(self, policy: Policy | Lineup, intervention: Intervention | None) -> None:
         self.env.contract.require_match(policy.contract)

@@ -23,7 +23,7 @@ from marl.evaluation.task_keys import task_class
 from marl.games.objects import Objects
 from marl.games.signalling import Signalling
 from marl.nets.policy import Policy
-from marl.nets.precision import products_in
+from marl.precision import products_in
 from marl.settings import checked, shown
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import EOS, Data, Space, sent

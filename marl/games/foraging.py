@@ -46,6 +46,8 @@ class Foraging(Game):
     """Whether each food has the highest level that it can have, and not any up to that."""
     max_steps: Steps = 50
 
+    cooperative = True
+
     def validate(self) -> None:
         inner, needed = (self.size - 2) ** 2, self.n_players + CELLS_PER_FOOD * (self.n_foods - 1) + 1
         if inner < needed:

@@ -25,6 +25,8 @@ class Reference(ParticleGame):
 
     messages = ("agent.action.say",)
 
+    cooperative = True
+
     def prepare(self, device: torch.device, split: Split) -> None:
         super().prepare(device, split)
         self.colours = 0.25 + 0.5 * torch.eye(3, device=device)

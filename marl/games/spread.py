@@ -28,6 +28,8 @@ class Spread(ParticleGame):
     local_ratio: Fraction = 0.5
     """The weight of an agent's own reward against the team's."""
 
+    cooperative = True
+
     def prepare(self, device: torch.device, split: Split) -> None:
         super().prepare(device, split)
         everyone = range(self.n_agents)

@@ -50,6 +50,8 @@ class TrafficJunction(Game):
     agent: Literal["car", "slot"] = "car"
     """What has a memory and a return. Those of a `slot` run on through all the cars that take it."""
 
+    cooperative = True
+
     def validate(self) -> None:
         for key, default in DEFAULTS[self.difficulty].items():
             if getattr(self, key) is None:

@@ -22,7 +22,7 @@ from marl.kernels import toolchain
 from marl.kernels.toolchain import missing_compiler
 from marl.launch.stepping_down import fault_marker
 from marl.nets.models import GRU, TeamModel
-from marl.nets.precision import Precision
+from marl.precision import Precision
 
 STEPS_THAT_PAY = 1_000
 """With an empty cache, compiling takes about as long as it saves on this many gradient steps of small MLPs."""

@@ -17,9 +17,9 @@ from marl.nets.frozen import differs_in_training, eval_frozen_parts, fingerprint
 from marl.nets.learning_rates import lr_factors
 from marl.nets.member_map import MemberMap as MemberMap
 from marl.nets.plain_rnns import use_plain_rnns
-from marl.nets.precision import in_bf16
 from marl.nets.stacking import Linear
 from marl.notices import log
+from marl.precision import in_bf16
 from marl.randomness import Random, global_seed
 from marl.settings import parameters_of, shown
 

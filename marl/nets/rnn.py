@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from marl.kernels.recurrence import recur
-from marl.nets.precision import in_bf16
 from marl.nets.stacking import Linear
+from marl.precision import in_bf16
 from marl.randomness import Random
 
 

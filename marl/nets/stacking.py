@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from marl.nets.precision import in_bf16
+from marl.precision import in_bf16
 from marl.randomness import Random
 from marl.renamed import keep_old_names
 

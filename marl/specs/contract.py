@@ -160,6 +160,7 @@ class Contract:
         one_round: whether every episode ends within one round of turns or, without turns, after one step.
         waits: whether an agent can be inactive without having terminated.
         may_wait: whether `waits` is false only because no agent waited under random play.
+        cooperative: whether the env says that its agents work for their mean reward, even where rewards differ.
         doubts: where the env could be read in two ways, each with what settles it. No new run starts with one.
         remarks: notes for the user on how the specs were interpreted, where that may not be what was intended.
         action_nodes: the key of each Composite in the action spec, with its shape after the batch dimensions.
@@ -175,6 +176,7 @@ class Contract:
     waits: bool = False
     may_wait: bool = False
     doubts: tuple[str, ...] = ()
+    cooperative: bool = False
     remarks: tuple[str, ...] = ()
     action_nodes: tuple[tuple[Key, tuple[int, ...]], ...] = ()
 

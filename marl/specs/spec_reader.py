@@ -73,6 +73,7 @@ def read_contract(env: EnvBase) -> Contract:
         links=links,
         waits=declared(env, "waits", any(group.active_key for group in groups)),
         may_wait=declared(env, "may_wait", False),
+        cooperative=declared(env, "cooperative", False),
         doubts=tuple(declared(env, "doubts", ())),
         remarks=(*declared(env, "remarks", ()), *_remarks(env, groups, state, grouped=bool(names))),
         action_nodes=tuple(_nodes(acted, (), len(env.batch_size))),

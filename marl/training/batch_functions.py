@@ -72,7 +72,7 @@ class BatchFunction:
         if not self._compiler or self._name in self._compiler.eager:
             return self._function(batch.batch() if isinstance(batch, Flat) else batch)
         flat = batch if isinstance(batch, Flat) else None if self._in_place else Flat.of(batch)
-        kind = flat and (flat.size, flat.keys, *((x.shape, x.dtype) for x in flat.tensors))
+        kind = (flat.size, flat.keys, *((x.shape, x.dtype) for x in flat.tensors)) if flat else id(batch)
         if kind not in self._versions:
             self._versions[kind] = self._compile(self._compiler, flat or batch)
         part, forms = self._versions[kind]

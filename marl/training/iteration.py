@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tensordict import TensorDict
 from torch import Tensor
 
-from marl.nets.precision import for_rollouts, products_in
+from marl.precision import for_rollouts, products_in
 from marl.randomness import Random, global_seed
 from marl.training.batch_checks import FAULT, Inspector, require_finite
 from marl.training.batch_functions import Table
@@ -39,9 +39,8 @@ class Iteration:
         self._streams = [Random(rng.fork(name).keys) for name in ("collect", "update")]
         compiler = trainer.compiler if in_place else None
         self._inspect = Inspector(trainer.env.guard, trainer.scores, trainer.ranks, compiler)
-        self._as_played = in_place and not trainer.policy.stand_ins and not trainer.callbacks.uses("on_batch")
-        for updater in trainer.updaters:
-            updater.expect_batches(self._as_played)
+        self._in_place = in_place
+        self._as_played: bool | None = None
         self.graphs: dict[bool, WholeGraph] = {}
         self._rollout_shares: dict[bool, float] = {}
         self._names: dict[bool, tuple[str, ...]] = {}
@@ -82,6 +81,10 @@ class Iteration:
                 lambda own, others: others.hide(own), trainer.policy.stand_ins.values(), self._batch
             )
             shown = trainer.callbacks.on_batch(shown)
+            if self._as_played != (as_played := self._in_place and shown is self._batch):
+                self._as_played = as_played
+                for updater in trainer.updaters:
+                    updater.expect_batches(as_played)
             with self._globals_seeded(updating):
                 for updater in trainer.updaters:
                     updater.learner.check(shown)
@@ -112,7 +115,7 @@ class Iteration:
 
     def _has_graph(self, acting: bool) -> bool:
         trainer, compiler = self._trainer, self._trainer.compiler
-        if not (compiler and compiler.recorder and compiler.fused and self._as_played):
+        if not (compiler and compiler.recorder and compiler.fused and self._as_played) or trainer.policy.stand_ins:
             return False
         if acting in self.graphs:
             self.graphs[acting].watch()

@@ -22,8 +22,8 @@ from marl.errors import Miscompiled, UserError, first_device_error, unknown
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.lineup import with_partners
 from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
-from marl.nets.precision import for_rollouts, products_in
 from marl.nets.stacking import split_state
+from marl.precision import for_rollouts, products_in
 from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
 from marl.runs.folder import Run
@@ -39,6 +39,8 @@ from marl.training.updating import make_updaters
 
 PARTS = ("start_up", "compile", "env", "policy", "update", "evaluation", "checking", "saving")
 CHECKPOINT_FRAMES, CHECKING_SHARE = 250_000, 0.015
+COMPILED_VALIDATION = 8
+"""A validation of fewer steps takes less time than compiling would save."""
 
 
 class Trainer:
@@ -282,6 +284,8 @@ class Trainer:
     def _validate(self, seeds: Sequence[int], records: Records | None) -> None:
         with self.stopwatch("evaluation"):
             self.policy.statistics = self.env.statistics()
+            if self.compiler and not self.validate.compiled and self._compiling_validations_pays():
+                self.validate.compile(self.compiler, self.policy)
             speaks = records and speakers_of(self.env.contract)
             self.transcript = Transcript(self.validate.env, LOGGED_FRAMES) if speaks else None
             play = functools.partial(self.validate, watch=self.transcript, interruptible=self.ranks.size == 1)
@@ -296,6 +300,11 @@ class Trainer:
                 for i in (i for i, own in merits.items() if own is None and records.best[i] is None):
                     raise unknown("score in eval.best:", self.best, scores[i] | logged[i])
                 records.validated(self.frames, scores, logged, self.policy, merits)
+
+    def _compiling_validations_pays(self) -> bool:
+        """Not by its length, so that a run which is resumed for longer equals one that was long from the start."""
+        usable = self.compiler and self.execution.compile and "rollout" not in self.compiler.eager
+        return bool(usable) and self.ranks.size == 1 and self.validate.most_steps >= COMPILED_VALIDATION
 
     def _checkpoint_due(self) -> bool:
         every = self.config.checkpoint.every

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from torchrl.envs import EnvBase
 
+from marl.envs.carried import Carried
 from marl.envs.game_env import GameEnv
 from marl.errors import UserError
 from marl.nets.policy import NOBODY, Policy
@@ -190,7 +190,7 @@ class CompiledRollout(GameRollout):
     def __init__(self, env: GameEnv, policy: Policy, steps: int, rng: Random, compiler: "Compiler") -> None:
         super().__init__(env, policy, steps, rng)
         self._compiler, self._keys, self._parts = compiler, rng.keys.clone(), dict[bool, "Part"]()
-        self._carried = self.state_dict()
+        self._carried = Carried(env, self._memory)
         self._clock = torch.zeros(1, dtype=torch.int64, device=env.device)
         self.policy_shares: dict[bool, float] = {}
         self._rounds = steps // self._round_length
@@ -198,9 +198,9 @@ class CompiledRollout(GameRollout):
     def begin(self, rng: Random) -> None:
         super().begin(rng)
         self._keys.copy_(rng.keys)
-        if self.env.held()["t"] is not self._carried["env"]["t"]:  # It was stepped or restored since.
-            self._keep(self.env, self._memory)
-            self._hold_carried()
+        if not self._carried.is_held:
+            self._carried.keep(self.env, self._memory)
+            self._memory = dict(self._carried.memory)
 
     def _play(self, acting: bool) -> None:
         if acting not in self._parts:
@@ -211,11 +211,6 @@ class CompiledRollout(GameRollout):
         self._parts[acting](self._clock, watched=False)
         self.policy_seconds += self.policy_shares[acting] * (time.perf_counter() - start)
 
-    def _hold_carried(self) -> None:
-        carried = self._carried["env"]
-        self.env.hold(carried | {"state": dict(carried["state"])})
-        self._memory = {key: self._carried["memory"][_stored(key)] for key in self._memory}
-
     def _compile(self, acting: bool) -> "Part":
         from marl.compile.errors import NotCompiled
         from marl.compile.journal import Journal
@@ -223,10 +218,10 @@ class CompiledRollout(GameRollout):
 
         trial = Trial(self._whole_episodes, by_env=True)
         play = functools.partial(self._carry_round, acting, self.policy.act)
-        part = self._compiler.compile("rollout", play, [self._clock], trial, self._lead[1], self._rounds)
+        part = self._compiler.compile("rollout", play, [self._clock], trial, self._lead[1], self._rounds, acting=True)
         if part.is_compiled():
             with Journal() as journal:
-                self._env_apart().restart()
+                self._carried.copies()[0].restart()
             if journal.written:  # Eager code calls it only when an episode has ended.
                 self._compiler.give_up("rollout", NotCompiled("its `reset` changes a tensor that the game holds"))
         if part.is_compiled():
@@ -237,17 +232,8 @@ class CompiledRollout(GameRollout):
                 self.policy_seconds = counted
         return part
 
-    def _env_apart(self) -> GameEnv:
-        """Return an env in the carried state, which can be stepped without a change to any object of the run's."""
-        env: Any = object.__new__(type(self.env))
-        vars(env).update(vars(self.env))
-        # Copies, which a trace sees being made. Of a tensor that it is merely shown, it could read the values.
-        env.hold(tree_map(torch.clone, self._carried["env"]))
-        return env
-
     def _carry_round(self, acting: bool, act: Callable[..., Data], clock: Tensor) -> list[Tensor]:
-        env = self._env_apart()
-        memory = {key: self._carried["memory"][_stored(key)].clone() for key in self.policy.memories}
+        env, memory = self._carried.copies()
 
         def noise_at(t: Tensor) -> list[Tensor]:
             return self.policy.noise_at(Random(self._keys), t, self._lead[1]) if acting else []
@@ -255,21 +241,12 @@ class CompiledRollout(GameRollout):
         first = clock * self._round_length
         _, memory, done = self._round(env, env.observe(), memory, first, noise_at, act)
         env.restart(done)
-        self._keep(env, memory)
+        self._carried.keep(env, memory)
         return []
-
-    def _keep(self, env: GameEnv, memory: Data) -> None:
-        for kept, current in zip(tree_leaves(self._carried["env"]), tree_leaves(env.held()), strict=True):
-            kept.copy_(current)
-        for key, current in memory.items():
-            self._carried["memory"][_stored(key)].copy_(current)
 
     def _whole_episodes(self) -> Iterator[dict[str, Tensor]]:
         """Yield what each round writes, `[env, ...]`, until every env has been through a whole episode."""
-        env, stored = self._carried["env"], self._before.tensors | self._after.tensors
-        carried = {f"state['{name}']": x for name, x in env["state"].items()}
-        carried |= {f"the env's {name}": x for name, x in env.items() if name != "state"}
-        carried |= {f"the memory of {name}": x.flatten(0, 1) for name, x in self._carried["memory"].items()}
+        env, carried, stored = self._carried.state, self._carried.by_name(), self._before.tensors | self._after.tensors
         last_episode = env["episode"] + (env["t"] > 0)
         limit = self.env.game.max_steps
         for step in range(0, LONGEST_CHECK if limit is None else min(int(limit), LONGEST_CHECK), self._round_length):

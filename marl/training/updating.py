@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from marl.algorithms.auxiliary import StackedLoss
 from marl.algorithms.base import Learner
 from marl.algorithms.plain_networks import stacked_learner
-from marl.compile.handover import handover
 from marl.config.effects import require_effect
 from marl.config.groups import Team, teams_of
 from marl.config.live_keys import LiveKeys
 from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
+from marl.handover import handover
 from marl.nets.modules import verify_modules
 from marl.nets.normalisers import RunningMoments
 from marl.nets.own_critic import OwnCritic

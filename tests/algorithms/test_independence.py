@@ -71,5 +71,6 @@ def test_the_limit_is_for_each_independent_learner_or_for_a_whole_team(algo, len
     def per_agent():
         return torch.cat([bias.view(2, -1, 2) for bias in biases], 1)[..., 0]
 
-    run.optimiser.step(run.optimiser.gradients((per_agent() * torch.tensor([-3, -4])).sum(1)))
+    run.optimiser.differentiate((per_agent() * torch.tensor([-3, -4])).sum(1))
+    run.optimiser.step()
     assert per_agent().tolist() == [pytest.approx(lengths)] * 2

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import marl
 from marl.algorithms.q_learning import IQL, QMIX, VDN
 from marl.nets.mixers import PACE, MonotonicMixer
 from marl.randomness import Random
@@ -65,6 +66,9 @@ def test_the_speaker_is_credited_for_the_reward_after_its_turn(algo):
     assert won > 0 and run.learner.loss(batch)["loss_q"].item() == pytest.approx((0.5**2 * won + won) / 2)
 
 
-def test_mixing_rewards_that_differ_draws_a_warning(brief, capsys):
-    brief(Walk(), "vdn")
-    assert capsys.readouterr().err.count("rewards differ") == 1
+@pytest.mark.parametrize("algo", ["vdn", "qmix"])
+def test_mixing_rewards_that_differ_is_refused_unless_the_game_or_the_user_says_that_it_is_meant(brief, algo):
+    selfish = type("Selfish", (Walk,), {"cooperative": False})()
+    with pytest.raises(marl.UserError, match=r"rewards differ.*algo\.unequal_rewards=true"):
+        brief(selfish, algo)
+    assert brief(selfish, algo, **{"algo.unequal_rewards": True}).metrics == brief(Walk(), algo).metrics

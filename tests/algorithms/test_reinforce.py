@@ -100,9 +100,11 @@ def test_compiled_code_learns_from_waiting_steps_too(brief, interpreted):
     assert traced.metrics[3] == pytest.approx(eager.metrics[3], rel=1e-3, abs=1e-5)
 
 
-def test_an_episode_longer_than_a_rollout_draws_one_warning(brief, capsys):
-    brief(Detour(), "reinforce", num_envs=32, frames=256, **{"algo.steps": 2})
-    assert capsys.readouterr().err.count("longer than algo.steps = 2") == 1
+def test_an_episode_longer_than_a_rollout_is_refused_unless_cutting_it_is_asked_for(brief):
+    config = {"num_envs": 32, "frames": 256, "algo.steps": 2}
+    with pytest.raises(marl.UserError, match=r"longer than algo\.steps = 2"):
+        brief(Detour(), "reinforce", **config)
+    assert brief(Detour(), "reinforce", **config, **{"algo.truncate_episodes": True}).summary["frames"] == 256
 
 
 def test_the_baseline_is_the_mean_of_the_other_envs():

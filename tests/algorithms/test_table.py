@@ -34,6 +34,7 @@ def test_the_table_has_every_algorithm_and_model():
 
 def trains_and_reloads(brief, task, algo, model):
     config = {"model": model, "frames": 32, "eval.episodes": 4}
+    config |= {"algo.unequal_rewards": True} if algo in ("vdn", "qmix") else {}
     # REINFORCE needs whole episodes.
     run = brief(task, algo, **config | ({"algo.steps": 26, "frames": 1} if algo == "reinforce" else {}))
     assert run.metrics[0]["update/grad_norm_actor"] > 0

@@ -33,7 +33,7 @@ CASES = {
     "maddpg": (Reference(max_steps=3), MADDPG(**OFF_POLICY), MLP(**SMALL), {}),
     "masac": (probes.Hybrid(), MASAC(**OFF_POLICY), MLP(**SMALL), {}),
     "iql": (probes.Masked(), IQL(exploration_frames=40, **OFF_POLICY), MLP(**SMALL), {}),
-    "qmix": (probes.Walk(), QMIX(unequal_rewards=True, **OFF_POLICY), MLP(**SMALL), {}),
+    "qmix": (probes.Walk(), QMIX(**OFF_POLICY), MLP(**SMALL), {}),
     "reinforce": (Reconstruction(variable_length=True), Reinforce(steps=2), MLP(**SMALL), {}),
     "gumbel": (
         Referential(),

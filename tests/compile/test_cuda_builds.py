@@ -10,7 +10,7 @@ from marl.compile.tracing import trace
 from marl.config.compose import compose
 from marl.config.execution import Execution
 from marl.config.schema import RunConfig
-from marl.nets.precision import products_in
+from marl.precision import products_in
 from marl.training.loop import Trainer
 
 pytestmark = pytest.mark.slow
@@ -103,7 +103,7 @@ def compiled_ahead(call, tensors, tf32, capability):
 
     from marl.compile.cuda.layer_kernels import prepared
 
-    launch, target = prepared(call, tensors, tf32), GPUTarget("cuda", capability, 32)
+    launch, target = prepared(call, tensors, tf32, SHARED[capability]), GPUTarget("cuda", capability, 32)
     kernel, backend = launch.kernel, triton.compiler.make_backend(target)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(
         *launch.arguments, **launch.options

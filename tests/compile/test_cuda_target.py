@@ -58,7 +58,7 @@ def test_an_iteration_is_one_graph_which_follows_schedules_and_passes_its_checks
     task, algo, model, config = CASES[name]
     make = functools.partial(trainer, task, algo, model, (0, 1), device=device, compile=True, **config)
     whole, apart = (make(execution=Execution(True, precision="tf32", cuda_graphs=True)) for _ in range(2))
-    apart.iteration._as_played = False
+    apart.iteration._has_graph = lambda acting: False
     for _ in range(6):
         assert whole.iterate() == apart.iterate()
     assert whole.iteration.graphs and not apart.iteration.graphs

@@ -74,6 +74,8 @@ OTHER |= {"clip": 1e-4, "minibatches": 2, "warmup_frames": 32, "buffer_size": 16
 OTHER |= {"positive_signalling": 1.0, "positive_listening": 1.0, "final_temperature": 0.1, "sequence_length": 2}
 OTHER |= {"hidden": (5,), "critic_hidden": (5,), "speaker": "gru", "listener": "gru", "exploration_frames": 1}
 CLASSES = ("encoder", "network", "critic")
+CONSENTS = ("unequal_rewards", "ignore_reward", "truncate_episodes")
+"""These only lift a refusal."""
 GAMES = {
     "signalling": Referential(n_attributes=1, n_values=3, n_candidates=2, vocab_size=3),
     "moving": Spread(n_agents=2, max_steps=3, continuous_actions=True),
@@ -121,7 +123,7 @@ def test_each_key_changes_a_run_or_is_named_or_refused(capsys, game, algo, model
 
     parts = {"algo": small(locate(compose([f"algo={algo}"])["algo"]["_target_"])), "model": small(model)}
     (usual, _), wrong = outcome(**parts), []
-    for field in (field for field in dataclasses.fields(parts[section]) if field.name not in CLASSES):
+    for field in (field for field in dataclasses.fields(parts[section]) if field.name not in CLASSES + CONSENTS):
         try:
             changed = dataclasses.replace(parts[section], **{field.name: another(parts[section], field)})
             rows, notes = outcome(**parts | {section: changed})

@@ -24,7 +24,8 @@ def test_steady_rollouts_and_gradient_steps_never_wait_for_the_host(device, name
         with never_waiting(device):
             batch = run.rollout.collect(rng)
         with never_waiting(device):
-            run.updaters[0](batch, rng)
+            run.updaters[0].begin(rng, run.frames)
+            run.updaters[0].update(batch)
         assert int(run.updaters[0].optimiser.steps) == steps + 1
         assert {x.device for _, x in leaves(run.state_dict()) if isinstance(x, torch.Tensor)} == {place}
 

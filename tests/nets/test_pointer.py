@@ -149,7 +149,7 @@ def test_a_step_of_a_built_in_task_reads_no_value_on_the_host():
         return [step.reward, run.learner.loss(minibatch)["loss_policy"]]
 
     traced = trace(play, (), run.rng.device)
-    assert all(map(torch.allclose, traced.graph(*traced.captured), play()))
+    assert all(map(torch.allclose, traced(), play()))
 
 
 def stepped(guard, picks, **options):

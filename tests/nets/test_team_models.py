@@ -180,7 +180,9 @@ class Secret(marl.Game):
 
 def learn(model, algo="reinforce", side=1.0, frames=6_400):
     config = {"num_envs": 128, "frames": frames, "algo.steps": 1, "algo.lr": 0.01, "algo.entropy": 0.1}
-    config |= {"eval.episodes": 400, "compile": False} | ({} if algo == "reinforce" else {"algo.epochs": 1})
+    config |= {"eval.episodes": 400, "compile": False} | (
+        {} if algo == "reinforce" else {"algo.epochs": 1, "algo.minibatches": 1}
+    )
     return marl.train(Secret(side=side), algo, model=model, device="cpu", progress=False, run_dir="run", **config)
 
 

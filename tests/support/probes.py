@@ -203,6 +203,7 @@ class Walk(Game):
     """Random steps and episodes of random length, so that partial resets are the rule."""
 
     max_steps: int | None = 5
+    cooperative = True
 
     def specs(self):
         return {"agent": Agents(Unbounded(1), Categorical(3), n=2)}

@@ -184,14 +184,14 @@ def test_a_nan_is_named_and_picks_no_best_checkpoint(brief, task, name):
 @pytest.fixture
 def spoil_listener(monkeypatch):
     """After 64 frames, the listener of the seed that has a learning rate of 1 gets a NaN gradient."""
-    gradients = Optimiser.gradients
+    differentiate = Optimiser.differentiate
 
     def spoilt(self, loss):
-        found = gradients(self, loss)
-        found["actor"][:, -1] += torch.where((self._parts["actor"].rate[:, 0] == 1) & (self.steps >= 2), torch.nan, 0)
-        return found
+        differentiate(self, loss)
+        actor = self._parts["actor"]
+        actor.gradient[:, -1] += torch.where((actor.rate[:, 0] == 1) & (self.steps >= 2), torch.nan, 0)
 
-    monkeypatch.setattr(Optimiser, "gradients", spoilt)
+    monkeypatch.setattr(Optimiser, "differentiate", spoilt)
     return {"algo.minibatches": 1, "algo.epochs": 1, "frames": 128, **OFTEN}
 
 

@@ -13,7 +13,8 @@ def test_each_seed_takes_the_steps_of_torchs_adam_with_its_own_rate_and_limit():
     stacked = MLP(Random.from_seeds([0, 1]), (3, 4, 2), "tanh")
     optimiser = Optimiser(nn.ModuleDict({"actor": stacked}), algos, x.device)
     for _ in range(5):
-        optimiser.step(optimiser.gradients(stacked(x.expand(2, -1, -1)).square().sum((1, 2))))
+        optimiser.differentiate(stacked(x.expand(2, -1, -1)).square().sum((1, 2)))
+        optimiser.step()
     for seed, algo in enumerate(algos):
         alone = MLP(Random.from_seeds([seed]), (3, 4, 2), "tanh")
         adam = torch.optim.Adam(alone.parameters(), algo.lr)

@@ -19,9 +19,10 @@ from marl.training.optimiser import Optimiser
 
 config = {"num_envs": 8, "algo.steps": 8, "algo.epochs": 1, "algo.minibatches": 2, "model.normalise": True}
 config |= {"eval.episodes": 8, "device": "cpu", "progress": False}
-seen, gradients, step = {}, Optimiser.gradients, Optimiser.step
-Optimiser.gradients = lambda self, loss: seen.setdefault("own", found := gradients(self, loss)) and found
-Optimiser.step = lambda self, found: seen.setdefault("applied", found) and step(self, found)
+seen, differentiate, step = {}, Optimiser.differentiate, Optimiser.step
+note = lambda name, optimiser: seen.setdefault(name, {key: x.gradient.clone() for key, x in optimiser._parts.items()})
+Optimiser.differentiate = lambda self, loss: differentiate(self, loss) or note("own", self)
+Optimiser.step = lambda self: note("applied", self) and step(self)
 
 whole = marl.train("speaker_listener", frames=192, run_dir="whole", **config)
 assert whole.summary["status"] == "finished"

@@ -79,7 +79,9 @@ class Doubling(marl.Callback):
 
 class Bonus(marl.AuxiliaryLoss):
     def loss(self, batch, actors):
-        return batch["next", "agent", "reward"].mean() + batch["bonus"].mean()
+        return (
+            batch["next", "agent", "reward"].mean() + batch["bonus"].mean() + 0 * actors["agent"](batch).entropy.mean()
+        )
 
 
 @pytest.mark.slow
@@ -210,12 +212,14 @@ def test_compiled_code_follows_a_schedule_and_is_built_once(brief, interpreted, 
         assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-4)
 
 
-def test_evaluation_keeps_the_configs_value_and_a_scheduled_run_resumes(brief):
+def test_evaluation_has_the_schedules_final_value_and_a_scheduled_run_resumes(brief):
     config = {"schedules": {"task.length_cost": marl.Schedule(frames=[0, 128], values=[9, 5])}, **VARIABLE}
     whole = brief(frames=128, **config)
-    assert whole.metrics[0]["train/return"] < -8 and whole.summary["eval"]["return"] >= 0
+    assert whole.metrics[0]["train/return"] < -8
+    scores = marl.evaluate(marl.load(whole), **{"task.length_cost": 5})
+    assert whole.summary["eval"]["return"] == scores["return"] < -4
     assert_identical_runs(marl.resume(brief(**config), frames=128), whole)
-    assert RunFolder(whole).load("best")["contract"]["links"][0]["length_cost"] == 0
+    assert RunFolder(whole).load("best")["contract"]["links"][0]["length_cost"] == 5
 
 
 class Setting(marl.Callback):
@@ -253,7 +257,7 @@ def constant(key, value=0.5):
         (constant("algo.entrpy"), "Did you mean 'algo.entropy'"),
         (constant("model.embedding"), "model.embedding cannot change during training"),
         (constant("groups.speakr.algo.lr"), "Did you mean 'speaker'"),
-        (constant("task.noise", 2), "task.noise cannot be set to 2.0 .* less than or equal to 1"),
+        (constant("task.noise", 2), "task.noise should be less than or equal to 1, got 2.0"),
         (constant("task.length_cost"), "variable_length"),
         (constant("algo.lr") | {"stack.algo.lr": [0.1, 0.2]}, "cannot both differ within a stack"),
         ({"schedules": {"algo.lr": {"frames": [5, 1], "values": [1, 2]}}}, "schedules.algo.lr.frames should rise"),
@@ -271,7 +275,7 @@ def constant(key, value=0.5):
             {"callbacks": [type("Mine", (Setting,), {"same_for_all_seeds": True})], "seeds": [0, 1]},
             "Remove same_for_all",
         ),
-        (constant("algo.lr") | {"task": "spread", "groups.agent.algo": "ippo"}, "every group has its own"),
+        (constant("algo.lr") | {"task": "spread", "groups.agent.algo": "ippo"}, "would not reach 'agent'"),
         ({"stack.algo.lr": [0.1, 0.2], "task": "spread", "groups.agent.algo.lr": 0.1}, "every group has its own"),
         (calling("on_start", lambda training: training.actors["speaker"].requires_grad_(False)), "To freeze a group"),
         (

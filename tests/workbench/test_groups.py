@@ -118,7 +118,8 @@ def test_each_seed_steps_as_torchs_optimiser_does_alone(name):
     theirs = kind(alone, lr=rates[1])
     for _ in range(3):
         optimiser.anneal(0)
-        optimiser.step(optimiser.gradients(stacked(x).square().flatten(1).mean(1)))
+        optimiser.differentiate(stacked(x).square().flatten(1).mean(1))
+        optimiser.step()
         theirs.zero_grad()
         ((x[1] @ w1 + b1).tanh() @ w2 + b2).square().mean().backward()
         theirs.step()

@@ -28,13 +28,15 @@ class TritonLaunch:
         self.kernel[self.grid](*self.arguments, **self.options)
 
 
-def prepared(call: KernelCall, tensors: Sequence[Tensor | None], tf32: bool) -> TritonLaunch:
-    """The tensors are the call's rows and then its parameters."""
+def prepared(call: KernelCall, tensors: Sequence[Tensor | None], tf32: bool, shared_bytes: int) -> TritonLaunch:
+    """The tensors are the call's rows and then its parameters. `shared_bytes` are the most that a block can have."""
     precision = "tf32" if tf32 else "ieee"
-    return (_mlp if call.name.startswith("mlp") else _recur)(call, tensors, precision)
+    if call.name.startswith("mlp"):
+        return _mlp(call, tensors, precision, roomy=shared_bytes >= 2**17)
+    return _recur(call, tensors, precision)
 
 
-def _mlp(call: KernelCall, tensors: Sequence[Any], precision: str) -> TritonLaunch:
+def _mlp(call: KernelCall, tensors: Sequence[Any], precision: str, roomy: bool) -> TritonLaunch:
     if call.name == "mlp":
         (x, y, _, *parameters), of_input, sums, gradients = tensors, None, None, None
     else:
@@ -44,10 +46,11 @@ def _mlp(call: KernelCall, tensors: Sequence[Any], precision: str) -> TritonLaun
     widths = [n_in, *(weight.shape[2] for weight in parameters[::2])]
     if rows * max(widths) >= 2**31:
         raise OverflowError("a layer has over 2**31 numbers for one seed")
+    small = max(widths) <= 64 and len(widths) <= 4
+    tile = tile if small or roomy else 16
     fast_tanh = precision == "tf32" and not triton.knobs.runtime.interpret
     kernel = _loaded(triton_mlp.source(widths, bool(call.options[0]), tile, precision, fast_tanh, gradients))
     programs = min(triton.cdiv(rows, tile), max(1, 2112 // members)) if sums is None else sums.shape[1]
-    small = max(widths) <= 64 and len(widths) <= 4
     options = {"num_warps": 4 if small else 8, "num_stages": 2 if small else 1}
     arguments = [x, y, y if of_input is None else of_input, y if sums is None else sums, rows, *parameters]
     return TritonLaunch(kernel, (programs, members), arguments, options)

@@ -20,6 +20,8 @@ from marl.compile.tracing import Trace
 
 MOST_LOOPS = 1500
 """In one kernel. After a crash of the compiler, it is tried with a third as many each time."""
+MOST_BUFFERS = 500
+"""A kernel's arguments may take 4,096 bytes."""
 
 
 class CudaProgram(Program):
@@ -49,12 +51,15 @@ class CudaProgram(Program):
         while True:
             self.once, self.each_round = (launches(steps, self.target, most_loops) for steps in (once, each_round))
             self.sources = self._written([*self.once, *self.each_round])
-            try:
-                built = self._gpu.build(list(self.sources.values()))
-                break
-            except CompilerCrashed:
-                if not (most_loops := max(len(kernel.cuts) for kernel in self.sources) // 3):
-                    raise
+            smaller = max((len(kernel.cuts) for kernel in self.sources), default=0) // 3
+            if all(len(source.buffers) <= MOST_BUFFERS for source in self.sources.values()):
+                try:
+                    built = self._gpu.build(list(self.sources.values()))
+                    break
+                except CompilerCrashed:
+                    if not smaller:
+                        raise
+            most_loops = smaller
         self._launchers = {
             kernel: self._gpu.load(source, code)
             for (kernel, source), code in zip(self.sources.items(), built, strict=True)

@@ -56,6 +56,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.target, self._device = target, device
         self._buffers: dict[int, Buffer] = {}
+        self._constants: dict[str, Value] = {}
         self._layers = layer_calls.LayerCalls(self)
         graph = planning.without_aliases(graph)
         planning.assert_each_element(graph)
@@ -99,12 +100,7 @@ class Lowering:
             code = Operation("required({0}, bad)", [cast(condition.expression, torch.bool)], torch.bool)
             return self._copy(Value(code, condition.shape))
         if name in ("arange", "eye"):
-            known = node.target(*node.args, **{**node.kwargs, "device": "cpu"})  # type: ignore[operator]
-            value = self._given(known.to(self._device))
-            value.load.buffer.counts_up = known.ndim == 1 and known.equal(
-                torch.arange(len(known), dtype=known.dtype, device="cpu")
-            )
-            return value
+            return self._counting(node)
         tensors = [x for own in (node, *node.all_input_nodes) for x in tree_leaves(own.meta["example"])]
         lower: Callable[..., Any] | None = {"cat": self._cat, "bmm": self._bmm}.get(name)
         lower = self._reduce if name in REDUCTIONS else self._index if name in _READS + _WRITES else lower
@@ -113,6 +109,14 @@ class Lowering:
             if "out" not in given and (result := lower(node, name, given, example)) is not None:
                 return result
         return self._torch_call(node)
+
+    def _counting(self, node: Any) -> Value:
+        """Return the constant that `arange` or `eye` gives. Equal ones share their memory."""
+        if (key := repr((node.target, node.args, node.meta["example"].dtype))) not in self._constants:
+            known = node.target(*node.args, **{**node.kwargs, "device": "cpu"})
+            self._constants[key] = value = self._given(known.to(self._device))
+            value.load.buffer.counts_up = known.equal(torch.arange(len(known), dtype=known.dtype, device="cpu"))
+        return Value(self._constants[key].expression, self._constants[key].shape)
 
     def _settle(self, node: fx.Node, shared: bool) -> None:
         """Store the node's value if it must be."""
