@@ -101,8 +101,8 @@ def test_compiled_code_learns_from_waiting_steps_too(brief, interpreted):
 
 
 def test_an_episode_longer_than_a_rollout_is_refused_unless_cutting_it_is_asked_for(brief):
-    config = {"num_envs": 32, "frames": 256, "algo.steps": 2}
-    with pytest.raises(marl.UserError, match=r"longer than algo\.steps = 2"):
+    config = {"num_envs": 32, "frames": 256, "algo.steps": 1}
+    with pytest.raises(marl.UserError, match=r"longer than algo\.steps = 1"):
         brief(Detour(), "reinforce", **config)
     assert brief(Detour(), "reinforce", **config, **{"algo.truncate_episodes": True}).summary["frames"] == 256
 

@@ -216,8 +216,7 @@ def test_evaluation_has_the_schedules_final_value_and_a_scheduled_run_resumes(br
     config = {"schedules": {"task.length_cost": marl.Schedule(frames=[0, 128], values=[9, 5])}, **VARIABLE}
     whole = brief(frames=128, **config)
     assert whole.metrics[0]["train/return"] < -8
-    scores = marl.evaluate(marl.load(whole), **{"task.length_cost": 5})
-    assert whole.summary["eval"]["return"] == scores["return"] < -4
+    assert whole.summary["eval"]["return"] == marl.evaluate(marl.load(whole))["return"] < -4
     assert_identical_runs(marl.resume(brief(**config), frames=128), whole)
     assert RunFolder(whole).load("best")["contract"]["links"][0]["length_cost"] == 5
 

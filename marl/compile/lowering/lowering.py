@@ -115,7 +115,7 @@ class Lowering:
         if (key := repr((node.target, node.args, node.meta["example"].dtype))) not in self._constants:
             known = node.target(*node.args, **{**node.kwargs, "device": "cpu"})
             self._constants[key] = value = self._given(known.to(self._device))
-            value.load.buffer.counts_up = known.equal(torch.arange(len(known), dtype=known.dtype, device="cpu"))
+            value.load.buffer.counts_up = known.tolist() == list(range(len(known)))
         return Value(self._constants[key].expression, self._constants[key].shape)
 
     def _settle(self, node: fx.Node, shared: bool) -> None:
