@@ -82,7 +82,9 @@ class PythonValues:
         (objects, rest), (objects_before, rest_before) = self._summarise(), self._summary
         if rest == rest_before and all(map(operator.is_, objects, objects_before)):
             return None
-        return self.changed_among(self)
+        if not (name := self.changed_among(self)):  # They were only replaced by equal ones.
+            self._summary = objects, rest
+        return name
 
     def changed_among(self, others: "PythonValues") -> str | None:
         """Return the name of a value that has changed, and that `others` has too."""

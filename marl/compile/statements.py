@@ -22,14 +22,15 @@ _MOVED_AS = {1: "char", 2: "short", 4: "int", 8: "long", 16: "__int128"}
 
 def element(
     loop: Loop, address: Callable[[int, list[str]], str], real: Callable[[Constant], str]
-) -> tuple[str, dict[Expression, str], str]:
-    """Return the lines that compute an element, the name of each expression in them, and the element of the target.
+) -> tuple[dict[Expression, str], dict[Expression, str], str]:
+    """Return the line that computes each distinct part of an element, the name of each part, and the target's element.
 
     Args:
         address: gives the element of a load, from its place in `loop.loads` and the names of its indices.
         real: gives a real number. None is in the source, so that a run with other rates or weights builds nothing.
     """
     names: dict[Expression, str] = {}
+    lines: dict[Expression, str] = {}
     variables: dict[str, str] = {}
     places = {load: i for i, load in enumerate(loop.loads[:-1])}
     for part in loop.parts:
@@ -39,8 +40,10 @@ def element(
             code = address(places[part], [names[index.expression] for index in part.indices])
         else:
             code = part.code.format(*(names[x] for x in part.arguments))
-        names[part] = variables.setdefault(f"{type_of(part.dtype)} NAME = {code};\n", f"x{len(variables)}")
-    lines = "".join(line.replace("NAME", name) for line, name in variables.items())
+        if (key := f"{type_of(part.dtype)} {code}") not in variables:
+            variables[key] = name = f"x{len(variables)}"
+            lines[part] = f"{type_of(part.dtype)} {name} = {code};\n"
+        names[part] = variables[key]
     return lines, names, address(len(loop.loads) - 1, [names[index.expression] for index in loop.target.indices])
 
 

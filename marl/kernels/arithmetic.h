@@ -67,10 +67,10 @@ template <class T> INLINE T minimum(T a, T b) {
 #ifndef __CUDACC__
 // These have no branches or calls, so loops over them vectorise.
 
-template <class T> INLINE T sum_of(const T (&lanes)[16]) {
+template <class T, class Join> INLINE T folded(const T (&lanes)[16], Join join) {
     typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
-    const Four *fours = (const Four*)lanes, sums = (fours[0] + fours[2]) + (fours[1] + fours[3]);
-    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+    const Four *fours = (const Four*)lanes, all = join(join(fours[0], fours[2]), join(fours[1], fours[3]));
+    return join(join(all[0], all[2]), join(all[1], all[3]));
 }
 
 // exp(r) - 1 for |r| up to ln(2) / 2, by Taylor's series.

@@ -12,7 +12,7 @@ import torch
 
 from marl.compile.lowering.elementwise import COSTLY
 from marl.compile.lowering.steps import Axis, Loop
-from marl.compile.lowering.values import Buffer, Constant
+from marl.compile.lowering.values import Buffer, Constant, Expression, Operation
 from marl.compile.statements import accumulation, element, start_of, type_of
 
 SHORT = 8
@@ -20,6 +20,8 @@ SHORT = 8
 WORK_FOR_THREADS = 200_000
 """In elements times instructions."""
 MOST_TOTALS = 4096
+_FOLDS = dict.fromkeys(("sum", "dot"), "[](auto a, auto b) { return a + b; }")
+_FOLDS |= {name: f"[](auto a, auto b) {{ return {name[1:]}imum(a, b); }}" for name in ("amax", "amin")}
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,17 @@ class _Function:
         if kept and is_large and not loop.target.indices and not (across and len(kept) == 1):
             kept[0].bounds = "begin", "end"
         lines, names, place = element(loop, self._element, self._real)
+        x = names[loop.value]
         if loop.reduces:
-            nest = self._reduction(kept, reduced, across, lines, names[loop.value], place)
-        elif loop.reduction:
-            nest = _nested(kept, lines + accumulation("sum", self.dtype, place, names[loop.value]))
+            nest = self._reduction(kept, reduced, across, "".join(lines.values()), x, place)
         else:
-            nest = _nested(kept, f"{lines}{place} = {names[loop.value]};\n")
+            # A compiler does not move the check of an index out of the loop over a row, and then cannot vectorise.
+            varying = self._varying(kept[-1]) if kept else set()
+            before, inside = (
+                "".join(line for part, line in lines.items() if (part in varying) == own) for own in (False, True)
+            )
+            store = accumulation("sum", self.dtype, place, x) if loop.reduction else f"{place} = {x};\n"
+            nest = _nested(kept[:-1], before + _nested(kept[-1:], inside + store))
         kinds = [kind for kind, _ in self.parameters.values()]
         declared = "".join(f", {kind} p{i}" for i, kind in enumerate(kinds))
         passed = "".join(
@@ -105,6 +112,18 @@ class _Function:
         code += f"{{ return LOOP_body(begin, end, round{passed}); }}\n"
         length = kept[0].size if kept and kept[0].bounds else 0
         return Native(code, [word for _, word in self.parameters.values()], length)
+
+    def _varying(self, counter: _Counter) -> set[Expression]:
+        """Return the parts of the loop's element that may change with this counter."""
+        found: set[Expression] = {x for x, stride in zip(self.loop.loads, counter.strides, strict=True) if stride}
+        found |= {x for x in self.loop.loads if x.buffer is self.loop.target.buffer}
+        for part in self.loop.parts:
+            given = (
+                part.arguments if isinstance(part, Operation) else [x.expression for x in getattr(part, "indices", ())]
+            )
+            if found.intersection(given):
+                found.add(part)
+        return found
 
     def _longest_last(self, kept: list[_Counter]) -> list[_Counter]:
         """Costly arithmetic is vectorised along a long axis, even if its elements lie apart."""
@@ -126,15 +145,16 @@ class _Function:
             first = f"{kind} totals[{inner.size}];\n" + inner.loop(f"{total} = {start};\n")
             return _nested(kept, first + _nested(reduced, inner.loop(step)) + inner.loop(store))
         *outer, inner = reduced
-        if reduction in ("sum", "dot") and inner.size >= 16 and self.dtype.is_floating_point:
-            return _nested(kept, self._sum_in_lanes(outer, inner, kind, f"{lines}lanes[lane] += {x};\n", place))
+        if reduction in _FOLDS and inner.size >= 16 and self.dtype.is_floating_point:
+            step = lines + accumulation(reduction, self.dtype, "lanes[lane]", x)
+            return _nested(kept, self._in_lanes(outer, inner, kind, step, place))
         pragma = f"GCC unroll {SHORT}" if inner.size <= SHORT else ""
         return _nested(
             kept, f"{kind} total = {start};\nlong at = 0;\n{_nested(outer, inner.loop(step, pragma))}{store}"
         )
 
-    def _sum_in_lanes(self, outer: list[_Counter], inner: _Counter, kind: str, step: str, place: str) -> str:
-        """Sixteen running sums, which a compiler may not make by itself, since they round otherwise than one."""
+    def _in_lanes(self, outer: list[_Counter], inner: _Counter, kind: str, step: str, place: str) -> str:
+        """Sixteen running totals, which a compiler may not make by itself, since they round otherwise than one."""
         whole, rest = inner.size // 16 * 16, inner.size % 16
 
         def lanes(count: int, first: Any) -> str:
@@ -142,7 +162,9 @@ class _Function:
 
         loops = f"for (long first = 0; first < {whole}; first += 16) {{\n{lanes(16, 'first')}}}\n"
         loops += lanes(rest, whole) if rest else ""
-        return f"{kind} lanes[16] = {{}};\n{_nested(outer, loops)}{place} = sum_of(lanes);\n"
+        start = _Counter(16, (), "lane").loop(f"lanes[lane] = {start_of(self.loop.reduction, self.dtype)};\n")
+        store = f"{place} = folded(lanes, {_FOLDS[self.loop.reduction]});\n"
+        return f"{kind} lanes[16];\n{start}{_nested(outer, loops)}{store}"
 
     def _real(self, constant: Constant) -> str:
         return self._parameter(constant, type_of(constant.dtype), float(constant.value))

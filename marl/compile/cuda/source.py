@@ -133,8 +133,8 @@ class Source:
                 statements = f"{head} {{\n{statements}}}\n"
             return statements if serial else f"{{\n{statements}}}\n"
 
-        (lines, names, place), dtype, reduction = element(loop, address, real), loop.value.dtype, loop.reduction
-        x = names[loop.value]
+        (parts, names, place), dtype, reduction = element(loop, address, real), loop.value.dtype, loop.reduction
+        lines, x = "".join(parts.values()), names[loop.value]
         if not loop.reduces:
             return over_terms(lines + (accumulation("sum", dtype, place, x) if reduction else f"{place} = {x};\n"))
         if reduction == "dot":
