@@ -139,14 +139,15 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__ and name != "UserError":
-        importlib.import_module("marl.cli").require_unix()
-    # Imported on first use, because torch takes seconds to load and `marl --help` should not.
-    if name in ("language", "layers"):
-        return importlib.import_module(f"marl.{name}")
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"marl.{home}"), name)
+    if name in __all__:
+        cli = importlib.import_module("marl.cli")
+        if name != "UserError":
+            cli.require_unix()
+        # Imported on first use, because torch takes seconds to load and `marl --help` should not.
+        if name in ("language", "layers"):
+            return cli.import_quickly(f"marl.{name}")
+        home = next(home for home, names in _HOMES.items() if name in names.split())
+        return getattr(cli.import_quickly(f"marl.{home}"), name)
     raise AttributeError(f"module 'marl' has no attribute '{name}'")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from experiments.benchmarks import release, tables
 from experiments.benchmarks.__main__ import parse, peers_of
+from experiments.benchmarks.commands import commands_table
 from experiments.benchmarks.processes import Driver, Peer, Watch
 from experiments.benchmarks.workloads import WORKLOADS
 
@@ -162,14 +163,10 @@ def test_the_first_compile_is_held_to_its_limit():
         assert line.endswith(ending)
 
 
-def test_waits_are_shares_of_the_releases_training_time():
-    def run(training, compiling):
-        seconds = {"env": 1, "policy": 1, "update": training - 2, "compile": compiling, "evaluation": 99}
-        return {"seconds": seconds, "frames": 5, "wall_seconds": training + compiling}
-
-    repeat = {"release": run(10, 0), "empty caches": run(9, 11), "warm caches": run(5, 3), "changed": run(9, 2)}
-    found = [row[2:] for row in rows(release.waits_table([repeat]))[:3]]
-    assert found == [["1.10", "1.2", "met"], ["0.50", "0.4", "missed"], ["0.20", "0.25", "met"]]
+def test_commands_are_shown_beside_the_release_with_their_failures():
+    rows = [{"name": "the default command", "size": "usual", "side": "now", "seconds": x} for x in (4, 6, 5)]
+    rows += [{"name": "the default command", "size": "large", "side": "release", "problem": "failed: out of time"}]
+    assert "| the default command |  | 5.0 (4.0 to 6.0) |  |  |  | failed: out of time |" in commands_table(rows)
 
 
 def test_curves_count_the_validations_whose_ranges_overlap():

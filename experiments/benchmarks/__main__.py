@@ -4,7 +4,7 @@
         --jaxmarl-checkout JaxMARL --egg-python VENV/bin/python --egg-checkout EGG --release-checkout OLD
 
 Run it from the repository's root, on an idle machine. A peer that is not given is reported as missing. The parts
-`waits` and `curves` need an earlier marl, such as that of `git worktree add OLD b1b100e`.
+`commands` and `curves` compare with an earlier marl, such as that of `git worktree add OLD 7a578a9`.
 The exit status is 1 if a run failed.
 """
 
@@ -18,12 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from . import release
+from .commands import time_commands
 from .measure import Bench
 from .processes import Peer
 from .tables import report
 from .workloads import COLD, COLUMNS, EGG_LR, OURS, TUNING_SEED, WORKLOADS
 
-PARTS = ("speed", "waits", "accuracy", "scaling", "curves")
+PARTS = ("speed", "commands", "accuracy", "scaling", "curves")
 
 
 def count(text: str) -> int:
@@ -94,8 +95,8 @@ def measure(bench: Bench, options: argparse.Namespace, results: dict[str, Any]) 
     for name in options.workloads if "speed" in options.parts else ():
         results["speed"][name] = bench.speed(name, columns, options.repeats, options.extra_repeats)
     checkout, limits = options.release_checkout, (options.threads, options.timeout)
-    if checkout and "waits" in options.parts:
-        results["waits"] = list(release.waits(checkout, *limits, options.repeats))
+    if "commands" in options.parts:
+        results["commands"] = time_commands(checkout, *limits, options.repeats)
     if "accuracy" in options.parts:
         rates = {COLD: None, OURS: None, "EGG": options.egg_lr}
         entries = [(who, seed, lr) for seed in range(options.seeds) for who, lr in rates.items()]
@@ -111,16 +112,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.json.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(Bench(peers_of(options), options.threads, options.timeout, options.length)) as bench:
         results = {"machine": bench.machine(), "tune": bool(options.tune)}
-        results |= {"speed": {}, "waits": [], "accuracy": [], "scaling": {}, "curves": {}}
+        results |= {"speed": {}, "commands": [], "accuracy": [], "scaling": {}, "curves": {}}
         try:
             measure(bench, options, results)
         finally:  # So that an interrupted benchmark keeps the workloads that it finished.
             options.json.write_text(json.dumps(results, indent=1))
             print(report(results))
-    if not options.release_checkout and {"waits", "curves"} & set(options.parts):
-        print("\nWaits and curves beside the release are missing: give --release-checkout.")
+    if not options.release_checkout and "curves" in options.parts:
+        print("\nCurves beside the release are missing: give --release-checkout.")
     groups = [*(own["runs"] for own in results["speed"].values()), results["accuracy"], *results["scaling"].values()]
-    groups += [list(runs.values()) for runs in (*results["waits"], *results["curves"].values())]
+    groups += [results["commands"], *(list(runs.values()) for runs in results["curves"].values())]
     return int(any(run.get("problem", "").startswith("failed") for runs in groups for run in runs))
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 from typing import Any
 
+from .commands import commands_table
 from .markdown import spread, table, verdict
 from .processes import Result
-from .release import curves_table, waits_table
+from .release import curves_table
 from .workloads import COLD, GOAL, OURS, SOONER, WORKLOADS
 
 Speed = Mapping[str, Mapping[str, Any]]
@@ -23,8 +24,8 @@ def report(results: Mapping[str, Any]) -> str:
     parts = [f"{machine['cpu']}, {machine['cores']} cores, Python {machine['python']}; {'; '.join(listed)}."]
     if speed:
         parts += ["## Ratios", ratios_table(speed), *compile_ratios(speed), "## Runs", runs_table(speed), notes(speed)]
-    if results.get("waits"):
-        parts += ["## Waits beside the release", waits_table(results["waits"])]
+    if results.get("commands"):
+        parts += ["## Commands", commands_table(results["commands"])]
     if results.get("curves"):
         parts += ["## Learning beside the release", curves_table(results["curves"])]
     if results.get("accuracy"):

@@ -57,14 +57,14 @@ WORKLOADS = {
     "wide": Workload(
         "bench_wide",
         {(OURS, 1): 24, ("BenchMARL", 1): 3, ("JaxMARL", 1): 10},
-        (Target("BenchMARL", 5), Target("JaxMARL", 2.5)),
+        (Target("BenchMARL", 5), Target("JaxMARL", 3)),
         SPREAD,
         compile_limits=(Target("JaxMARL", 2),),
     ),
     "narrow": Workload(
         "bench_narrow",
         {(OURS, 1): 160, ("BenchMARL", 1): 5, ("JaxMARL", 1): 80, (OURS, 10): 30},
-        (Target("BenchMARL", 22), Target("JaxMARL", 1.5), Target("BenchMARL", 45, 10)),
+        (Target("BenchMARL", 22), Target("JaxMARL", 2.5), Target("BenchMARL", 45, 10)),
         SPREAD,
     ),
     # Both sides play the same number of whole episodes, so that resets weigh the same.
@@ -77,7 +77,7 @@ WORKLOADS = {
     "words": Workload(
         "bench_words",
         {(OURS, 1): 700, ("EGG", 1): 250, (OURS, 10): 100},
-        (Target("EGG", 4), Target("EGG", 2, column="eager"), Target("EGG", 8, 10)),
+        (Target("EGG", 6), Target("EGG", 2, column="eager"), Target("EGG", 8, 10)),
         WORDS,
         threads=1,
         unit="rounds",
@@ -95,12 +95,6 @@ TUNING_SEED = 100
 EGG_LR = 6e-3
 """The best of a grid on the tuning seed. marl's is in the preset."""
 
-WAITS = {
-    "compiling with empty caches": ("empty caches", "compile", 1.2),
-    "training, compiled": ("warm caches", "training", 0.4),
-    "compiling after algo.entropy and algo.gamma changed": ("changed", "compile", 0.25),
-}
-"""The job, the part of its time, and the most that it should be of the release's time to train uncompiled."""
 CURVES = {
     "default game": (),
     "narrow": ("experiment=bench_narrow", "frames=204800", "eval.every=40960"),

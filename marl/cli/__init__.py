@@ -1,9 +1,11 @@
 """The `marl` command. This module imports no torch, so that `--help` answers at once."""
 
+import gc
 import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from marl.cli.arguments import parser
 from marl.cli.wandb_agent import train_arguments
@@ -20,6 +22,19 @@ def require_unix() -> None:
         raise UserError("marl runs on Linux and macOS. On Windows, install and run it in WSL: `wsl --install`.")
 
 
+def import_quickly(name: str, own_process: bool = False) -> ModuleType:
+    """Import with the garbage collector paused. It would take over a third of the time of importing torch."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if own_process:  # Then later collections need not look at any of it again.
+            gc.freeze()
+        if collecting:
+            gc.enable()
+
+
 @optional_output()
 def main(argv: Sequence[str] | None = None) -> int:
     root, words = parser(), list(sys.argv[1:] if argv is None else argv)
@@ -33,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides += rest
     try:
         require_unix()
-        module = importlib.import_module(f"marl.cli.{MODULES.get(arguments.command, 'commands')}")
+        module = import_quickly(f"marl.cli.{MODULES.get(arguments.command, 'commands')}", own_process=argv is None)
         return int(getattr(module, f"run_{arguments.command}")(arguments) or 0)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

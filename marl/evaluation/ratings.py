@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 
 Floats = NDArray[np.float64]
 ELO = 400 / np.log(10)
@@ -22,7 +21,7 @@ def ratings(points: Floats, games: Floats) -> list[dict[str, float]]:
     design = np.column_stack([(np.eye(n)[:, None] - np.eye(n)).reshape(-1, n), np.ones(n * n)])
     fitted, share, count = np.zeros(n + 1), points.ravel(), games.ravel()
     for _ in range(200):
-        chance = expit(design @ fitted)
+        chance = (1 + np.tanh(design @ fitted / 2)) / 2
         precision = design.T @ (design * (count * chance * (1 - chance))[:, None]) + np.eye(n + 1) / PRIOR**2
         step = np.linalg.solve(precision, design.T @ (count * (share - chance)) - fitted / PRIOR**2)
         fitted += step / max(1, np.abs(step).max())
