@@ -44,7 +44,7 @@ def test_ratios_are_taken_within_each_repeat():
     )
     assert rows(tables.ratios_table(results)) == [
         ["wide", "BenchMARL", "5.00 (3.00 to 6.00)", "5", "met"],
-        ["wide", "JaxMARL", "1.00 (0.83 to 2.00)", "2.5", "missed"],
+        ["wide", "JaxMARL", "1.00 (0.83 to 2.00)", "3", "missed"],
     ]
 
 
@@ -79,7 +79,7 @@ def test_a_peer_that_was_not_given_is_reported_as_missing_with_its_flag():
     peer = peers_of(parse(["--egg-python", sys.executable]))["EGG"]
     problem = Driver(peer, threads=1, timeout=30).ask()["problem"]
     results = speed("words", runs("marl", [10], column="default"), runs("EGG", [problem]))
-    assert rows(tables.ratios_table(results))[0] == ["words", "EGG", "missing", "4", "not measured"]
+    assert rows(tables.ratios_table(results))[0] == ["words", "EGG", "missing", "6", "not measured"]
     assert "| words | EGG | missing: give --egg-checkout |" in tables.runs_table(results)
 
 

@@ -52,7 +52,7 @@ COMMANDS: dict[str, tuple[str, ...]] = {
         f"train task=vmas task.scenario=balance frames={n}" for n in (10**4, 10**5)
     ),
     "PettingZoo, 4,000 and 40,000 frames": tuple(
-        f"train task=pettingzoo task.env=mpe2.simple_tag_v3 frames={n}" for n in (4_000, 40_000)
+        f"train task=pettingzoo task.env=mpe2.simple_tag_v4 frames={n}" for n in (4_000, 40_000)
     ),
     "Gymnasium, 10,000 and 100,000 frames": tuple(
         f"train task=gymnasium task.env=Acrobot-v1 frames={n}" for n in (10**4, 10**5)

@@ -1,6 +1,7 @@
 """A run's folder: `config.yaml`, `metrics.jsonl`, `checkpoints/`, `summary.json`, and records of its data and code."""
 
 import contextlib
+import copy
 import functools
 import importlib.metadata
 import json
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 CHECKPOINTS = ("best", "last")
 CREATING = ".creating"
 """This file is in a folder until all the runs of its stack are."""
+_parsed = functools.lru_cache(maxsize=16)(yaml.safe_load)
 
 
 class CannotWrite(UserError):
@@ -47,7 +49,7 @@ class Run:
     def config(self) -> dict[str, Any]:
         """The resolved config."""
         with self._reading("config.yaml") as path:
-            return migrated(dict(yaml.safe_load(path.read_text(encoding="utf-8"))))
+            return migrated(dict(copy.deepcopy(_parsed(path.read_text(encoding="utf-8")))))
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -189,6 +189,23 @@ def test_an_env_that_is_never_closed_takes_its_workers_with_it():
     wait_until(lambda: not survivors())
 
 
+def test_a_forked_worker_can_use_torch_after_this_process_has_used_its_threads(monkeypatch):
+    class Summing:
+        def total(self):
+            return float(torch.zeros(2**22).exp().sum())
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(workers, "START", 10)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert Summing().total() == workers.ask(workers.Worker(Summing, 10), "total") == 2**22
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
     [

@@ -30,7 +30,8 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self._architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        self._shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the attribute.
+        self._shared_bytes = properties.shared_memory_per_block_optin
 
     def build(self, sources: Sequence[Source]) -> list[Any]:
         """Return machine code for each source."""

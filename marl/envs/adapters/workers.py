@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
+import torch
+
 from marl.envs.adapters.portable import serving
 from marl.envs.adapters.portable.serving import BUSY, FAILURE, Connection, serve
 from marl.errors import UserError
@@ -158,6 +160,7 @@ class _ProcessGroup:
     def fork(self, make: Callable[[], Any], end: socket.socket) -> None:
         def join_and_serve() -> NoReturn:
             os.setpgid(0, self._guard.pid)
+            torch.set_num_threads(1)  # OpenMP would wait forever for the parent's threads, which a fork lacks.
             serve(make, Connection(end))
 
         process = multiprocessing.get_context("fork").Process(target=join_and_serve, daemon=True)
