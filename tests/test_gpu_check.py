@@ -52,14 +52,13 @@ def test_a_command_is_stopped_at_the_time_limit():
     assert run_until(command, time.monotonic() + 0.1, Path(), os.environ) == (None, "")
 
 
-@pytest.mark.parametrize(("rate", "many", "verdict"), [(6e6, 29.0, "met"), (2e6, 31.0, "missed")])
-def test_targets_are_judged_by_the_figures(rate, many, verdict):
-    seconds = dict.fromkeys(("env", "policy", "update", "compile", "evaluation", "saving"), 1.0)
-    stack = [{"seeds": n, "wall_seconds": wall, "seconds": seconds} for n, wall in ((1, 10.0), (100, many))]
+@pytest.mark.parametrize(("rate", "wait", "verdict"), [(12e6, 6, "met"), (9e6, 9, "missed")])
+def test_targets_are_judged_by_the_figures(rate, wait, verdict):
+    job = {"workload": "wide", "seeds": 1, "targets": {"rate": 3.5, "wait": 0.7}}
     speed = [
-        {"workload": "wide", "seeds": 1, "who": who, "rate": own, "rates": [own], "compile_seconds": 1}
-        for who, own in (("default", rate), ("JaxMARL", 3e6))
+        job | {"who": who, "rate": own, "rates": [own], "compile_seconds": seconds}
+        for who, own, seconds in (("default", rate, wait), ("JaxMARL", 3e6, 12))
     ]
-    text = report({"machine": MACHINE, "stack": stack, "speed": speed, "seconds": 1})
-    assert text.count(f" is {verdict}") == 3
-    assert f"| {rate / 3e6:.2f} |" in text
+    text = report({"machine": MACHINE, "speed": speed, "seconds": 1})
+    assert f"| wide | 1 | rate | {rate / 3e6:.2f} | 3.5 | {verdict} |" in text
+    assert f"| wide | 1 | wait | {wait / 12:.2f} | 0.7 | {verdict} |" in text

@@ -54,7 +54,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--extra-repeats", type=count, default=1, help="of the other columns (default: %(default)s)")
     add("--length", type=float, default=1.0, help="a factor on the timed iterations, of which there are at least 3")
     add("--threads", type=count, default=len(os.sched_getaffinity(0)), help="words always has one (default: all)")
-    add("--cold", action="store_true", help="no effect: marl's first repeat always has empty caches")
     add("--seeds", type=count, default=5, help="for accuracy and curves: how many, from seed 0 (default: %(default)s)")
     add("--frames", type=count, help="for accuracy: when to give up (default: the preset's length)")
     add("--egg-lr", type=float, default=EGG_LR, help="for accuracy (default: %(default)s)")

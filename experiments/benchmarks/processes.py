@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 DRIVERS = Path(__file__).parent / "drivers"
-CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")
+CACHES = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 Result = dict[str, Any]
 """Measurements, or under `problem` why there are none."""
 
@@ -39,8 +39,10 @@ class Peer:
 class Driver:
     """A script of `drivers/` in a process of its own, started by the first job. A problem is final."""
 
-    def __init__(self, peer: Peer, threads: int, timeout: float, device: str = "cpu") -> None:
-        self.peer, self.threads, self.timeout, self.device = peer, threads, timeout, device
+    def __init__(
+        self, peer: Peer, threads: int, timeout: float, device: str = "cpu", caches: str | None = None
+    ) -> None:
+        self.peer, self.threads, self.timeout, self.device, self.caches = peer, threads, timeout, device, caches
         self.problem = peer.missing()
         self._process: subprocess.Popen[str] | None = None
 
@@ -85,6 +87,7 @@ class Driver:
         environment = _environment(self.threads, self.device) | (
             {"PYTHONPATH": checkout[0]} if self.peer.imported else {}
         )
+        environment |= dict.fromkeys(CACHES, self.caches) if self.caches else {}
         try:
             return subprocess.Popen(
                 [python, str(DRIVERS / self.peer.script), str(write)],

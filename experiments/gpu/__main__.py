@@ -2,9 +2,9 @@
 
     python -m experiments.gpu
 
-It runs the CUDA tests, trains the default game and digits, and times the default game and the wide, narrow and words
-workloads with up to 100 seeds. Run it from the repository's root, on an idle machine. A part that fails does not stop
-the others; the exit status is then 1.
+It runs the CUDA tests, trains the default game and digits, and times the default game and the wide, narrow, hanabi and
+words workloads with up to 100 seeds. Run it from the repository's root, on an idle machine. A part that fails does not
+stop the others; the exit status is then 1.
 """
 
 import argparse

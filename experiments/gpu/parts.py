@@ -16,7 +16,7 @@ from pathlib import Path
 
 from experiments.benchmarks.processes import Driver, Peer, Result, run_until
 
-from .plan import JAXMARL_ITERATIONS, Plan, seeds_override
+from .plan import Plan, Workload, seeds_override
 
 ROOT = Path(__file__).parents[2]
 OURS = Peer("steady.py", {"python": Path(sys.executable)})
@@ -56,27 +56,37 @@ class Parts:
 
     def stack(self) -> list[Result]:
         """The default game as a user starts it, with one seed and with the most."""
-        counts = (1, max(self.plan.seeds))
+        counts = (1, self.plan.stack_seeds)
         return [{"seeds": count} | self._train([seeds_override(count)], threads=None) for count in counts]
 
     def speed(self) -> list[Result]:
-        """As many contenders as there are cores get ready side by side, and are then timed one at a time."""
+        """Contenders get ready side by side, and are then timed one at a time. Those whose wait counts are alone."""
         plan = self.plan
-        rows = [
-            {"workload": workload, "seeds": seeds, "who": who}
-            for seeds, workload in itertools.product(plan.seeds, plan.workloads)
-            for who in (*plan.modes, *["JaxMARL"] * (workload in JAXMARL_ITERATIONS))
-        ]
-        width = max(len(plan.modes) + 1, CORES * 3 // 4)
-        for start in range(0, len(rows), width):
-            self._time(rows[start : start + width])
+        alone, rest = [], []
+        for workload in plan.workloads:
+            contenders = [(workload, who) for who in (*plan.modes, *["JaxMARL"] * bool(workload.jaxmarl_iterations))]
+            (alone if workload.wait_target else rest).append(contenders)
+        rows = [row for contenders in alone for row in self._time(contenders, side_by_side=False)]
+        width = max(1, CORES * 3 // 4 // (len(plan.modes) + 1))
+        for start in range(0, len(rest), width):
+            rows += self._time(list(itertools.chain(*rest[start : start + width])), side_by_side=True)
         return rows
 
-    def _time(self, rows: Sequence[Result]) -> None:
-        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(rows)) as pool:
+    def _time(self, contenders: Sequence[tuple[Workload, str]], side_by_side: bool) -> list[Result]:
+        rows: list[Result] = [
+            {
+                "workload": x.name,
+                "seeds": x.seeds,
+                "who": who,
+                "targets": {"rate": x.rate_target, "wait": x.wait_target},
+            }
+            for x, who in contenders
+        ]
+        with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(rows) if side_by_side else 1) as pool:
+            caches = [None if side_by_side else stack.enter_context(tempfile.TemporaryDirectory()) for _ in rows]
             peers = [self.jaxmarl if row["who"] == "JaxMARL" else OURS for row in rows]
-            drivers = [stack.enter_context(contextlib.closing(self._driver(peer))) for peer in peers]
-            jobs = list(pool.map(self._prepare, drivers, rows))
+            drivers = [stack.enter_context(contextlib.closing(x)) for x in map(self._driver, peers, caches)]
+            jobs = list(pool.map(self._prepare, drivers, (workload for workload, _ in contenders), rows))
             for _, (driver, row, job) in itertools.product(
                 range(self.plan.repeats), zip(drivers, rows, jobs, strict=True)
             ):
@@ -86,10 +96,11 @@ class Parts:
             for driver, row, job in zip(drivers, rows, jobs, strict=True):
                 if driver.peer is OURS and row["seeds"] == 1:
                     row["profile"] = self._ask(driver, **job | {"ask": "kernels"})
+        return rows
 
-    def _prepare(self, driver: Driver, row: Result) -> Result:
+    def _prepare(self, driver: Driver, workload: Workload, row: Result) -> Result:
         """Builds and warms up a contender, and returns the job that times it."""
-        overrides = [f"experiment=bench_{row['workload']}", *self.plan.smaller, f"device={self.plan.device}"]
+        overrides = [*workload.overrides, *self.plan.smaller, f"device={self.plan.device}"]
         if driver.peer is OURS:
             overrides += [seeds_override(row["seeds"]), *self.plan.modes[row["who"]]]
             row |= self._ask(driver, ask="prepare", overrides=overrides)
@@ -99,8 +110,7 @@ class Parts:
         with contextlib.closing(self._driver(PROBE)) as reader:
             settings = self._ask(reader, ask="settings", overrides=overrides)
         driver.problem = settings.get("problem")
-        iterations = JAXMARL_ITERATIONS[row["workload"]].get(row["seeds"], 3)
-        job = {"config": settings.get("config"), "seeds": row["seeds"], "iterations": iterations}
+        job = {"config": settings.get("config"), "seeds": row["seeds"], "iterations": workload.jaxmarl_iterations}
         row |= self._ask(driver, **job)
         return job
 
@@ -114,15 +124,15 @@ class Parts:
                 last = output.strip().rpartition("\n")[2]
                 return {"problem": OUT_OF_TIME if code is None else f"failed: {last}", "output": output}
             summaries = [json.loads(path.read_text()) for path in sorted(Path(folder).rglob("summary.json"))]
-        kept = {key: summaries[0][key] for key in ("seconds", "eager_parts")}
+        kept = {key: summaries[0].get(key, {}) for key in ("seconds", "eager_parts", "plain_parts")}
         return kept | {"wall_seconds": seconds, "success": [summary["eval"]["success"] for summary in summaries]}
 
     def _run(self, command: Sequence[str], threads: int | None = None) -> tuple[int | None, str]:
         environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         return run_until(command, self.deadline, ROOT, environment)
 
-    def _driver(self, peer: Peer) -> Driver:
-        return Driver(peer, CORES if peer is self.jaxmarl else 1, timeout=0, device=self.plan.device)
+    def _driver(self, peer: Peer, caches: str | None = None) -> Driver:
+        return Driver(peer, CORES, timeout=0, device=self.plan.device, caches=caches)
 
     def _ask(self, driver: Driver, **job: object) -> Result:
         driver.timeout = self.deadline - time.monotonic()

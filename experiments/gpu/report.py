@@ -1,12 +1,11 @@
 """The results of the GPU check as Markdown."""
 
+import operator
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from experiments.benchmarks.processes import Result
-
-from .plan import STACK_TARGET, WIDE_TARGET
 
 KERNELS_SHOWN = 12
 
@@ -33,11 +32,11 @@ def _tests(result: Result) -> Iterator[str]:
 def _learning(rows: Sequence[Result]) -> Iterator[str]:
     def cells(row: Result) -> list[str]:
         scores = row["success"]
-        return [f"{statistics.fmean(scores):.3f}", f"{min(scores):.3f} to {max(scores):.3f}", _eager(row)]
+        return [f"{statistics.fmean(scores):.3f}", f"{min(scores):.3f} to {max(scores):.3f}", _not_compiled(row)]
 
     yield "Success of each seed's best checkpoint on test episodes."
     body = ([row["task"], row["algo"], *([row["problem"]] if "problem" in row else cells(row))] for row in rows)
-    yield _table(["task", "algorithm", "mean", "range of the seeds", "ran eagerly"], body)
+    yield _table(["task", "algorithm", "mean", "range of the seeds", "not compiled"], body)
 
 
 def _stack(rows: Sequence[Result]) -> Iterator[str]:
@@ -50,49 +49,57 @@ def _stack(rows: Sequence[Result]) -> Iterator[str]:
 
     yield "Seconds of `marl train` on the default game."
     body = ([row["seeds"], *([row["problem"]] if "problem" in row else cells(row))] for row in rows)
-    yield _table(["seeds", "whole command", "rollouts and updates", "recording", "evaluation", "saving"], body)
+    yield _table(["seeds", "whole command", "rollouts and updates", "compiling", "evaluation", "saving"], body)
     one, many = rows
     if "problem" not in one | many:
         ratio = many["wall_seconds"] / one["wall_seconds"]
         yield (
-            f"{many['seeds']} seeds take {ratio:.1f} times as long as one: the target of at most {STACK_TARGET} is "
-            f"{_verdict(ratio <= STACK_TARGET)}. Their rollouts and updates alone take "
+            f"{many['seeds']} seeds take {ratio:.1f} times as long as one. Their rollouts and updates alone take "
             f"{training(many) / training(one):.1f} times as long."
         )
 
 
 def _speed(rows: Sequence[Result]) -> Iterator[str]:
-    peer = {(row["workload"], row["seeds"]): row["rate"] for row in rows if row["who"] == "JaxMARL" and _timed(row)}
+    peer = {(row["workload"], row["seeds"]): row for row in rows if row["who"] == "JaxMARL" and _timed(row)}
 
     def cells(row: Result) -> list[str]:
         theirs = peer.get((row["workload"], row["seeds"]))
         return [
             f"{row['rate']:,.0f}",
             f"{min(row['rates']):,.0f} to {max(row['rates']):,.0f}",
-            f"{row['rate'] / theirs:.2f}" if theirs else "",
+            f"{row['rate'] / theirs['rate']:.2f}" if theirs else "",
             f"{row['compile_seconds']:.0f}",
             row.get("precision", ""),
-            _eager(row),
+            _not_compiled(row),
         ]
 
-    yield "Frames a second of all seeds, the median of the repeats. The waits were measured side by side."
+    yield "Frames a second of all seeds, the median of the repeats. Most waits were measured side by side."
     body = (
         [row["workload"], row["seeds"], row["who"], *(cells(row) if _timed(row) else [row["problem"]])] for row in rows
     )
     yield _table(
-        ["workload", "seeds", "who", "frames/s", "range", "x JaxMARL", "wait, s", "precision", "ran eagerly"], body
+        ["workload", "seeds", "who", "frames/s", "range", "x JaxMARL", "wait, s", "precision", "not compiled"], body
     )
-    for row in rows:
-        if (row["workload"], row["seeds"]) == ("wide", 1) and row["who"] != "JaxMARL" and _timed(row):
-            level = _verdict(row["rate"] >= peer["wide", 1]) if ("wide", 1) in peer else "not measured"
-            yield (
-                f"Wide, {row['who']}: the target of {WIDE_TARGET:,.0f} frames/s is "
-                f"{_verdict(row['rate'] >= WIDE_TARGET)}; that of JaxMARL's rate is {level}."
-            )
+    compared = {(row["workload"], row["seeds"]) for row in rows if row["who"] == "JaxMARL"}
+    ours = [row for row in rows if row["who"] == "default" and (row["workload"], row["seeds"]) in compared]
+    yield "The default settings against the targets, which are for an H100."
+    body = (line for row in ours for line in _judged(row, peer.get((row["workload"], row["seeds"]))))
+    yield _table(["workload", "seeds", "figure", "x JaxMARL", "target", "verdict"], body)
     for row in rows:
         if "profile" in row and _timed(row):
             yield f"### Profile of one iteration: {row['workload']}, {row['who']}"
             yield from _profile(row["profile"], row["update_share"])
+
+
+def _judged(ours: Result, theirs: Result | None) -> Iterator[list[object]]:
+    for figure, key, meets in (("rate", "rate", operator.ge), ("wait", "compile_seconds", operator.le)):
+        if (target := ours["targets"][figure]) is None:
+            continue
+        outcome = ["", target, "not measured"]
+        if theirs and _timed(ours):
+            ratio = ours[key] / theirs[key]
+            outcome = [f"{ratio:.2f}", target, "met" if meets(ratio, target) else "missed"]
+        yield [ours["workload"], ours["seeds"], figure, *outcome]
 
 
 def _profile(profile: Result, update_share: float) -> Iterator[str]:
@@ -110,12 +117,8 @@ def _timed(row: Result) -> bool:
     return "problem" not in row
 
 
-def _eager(row: Result) -> str:
-    return ", ".join(row.get("eager_parts", ()))
-
-
-def _verdict(met: bool) -> str:
-    return "met" if met else "missed"
+def _not_compiled(row: Result) -> str:
+    return ", ".join(f"{part} ({how})" for how in ("eager", "plain") for part in row.get(f"{how}_parts", ()))
 
 
 def _table(header: Sequence[str], body: Iterable[Sequence[object]]) -> str:

@@ -1,4 +1,4 @@
-"""JaxMARL's feed-forward IPPO baseline on MPE, from its checkout, set up from a marl config."""
+"""JaxMARL's feed-forward IPPO baselines on MPE and Hanabi, from its checkout, set up from a marl config."""
 
 import functools
 import json
@@ -13,6 +13,12 @@ import jax
 import yaml
 from protocol import Job, serve
 
+BASELINES = {
+    "Spread": ("ippo_ff_mpe", "MPE_simple_spread_v3", [64, 64]),
+    "Hanabi": ("ippo_ff_hanabi", "hanabi", [512, 512]),
+}
+"""By marl's game: the script, the env and the hidden layers. That for Hanabi shares its first layer with the critic."""
+
 
 @functools.cache
 def compiled(job_text: str) -> tuple[Any, Any, dict[str, Any]]:
@@ -21,10 +27,11 @@ def compiled(job_text: str) -> tuple[Any, Any, dict[str, Any]]:
     # XLA has no setting for its number of threads: it takes one for each core that it may use.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: job["threads"]])
     ours, algo, folder = job["config"], job["config"]["algo"], Path(job["checkout"], "baselines/IPPO")
-    if ours["model"]["hidden"] != [64, 64]:
-        raise ValueError("JaxMARL's baseline has two hidden layers of 64, and the preset has others.")
-    config = yaml.safe_load((folder / "config/ippo_ff_mpe.yaml").read_text()) | {
-        "ENV_NAME": "MPE_simple_spread_v3",
+    script, env, hidden = BASELINES[ours["task"]["_target_"].rpartition(".")[2]]
+    if ours["model"]["hidden"] != hidden:
+        raise ValueError(f"JaxMARL's baseline has hidden layers of {hidden}, and the preset has others.")
+    config = yaml.safe_load((folder / f"config/{script}.yaml").read_text()) | {
+        "ENV_NAME": env,
         "NUM_ENVS": ours["num_envs"],
         "NUM_STEPS": algo["steps"],
         "TOTAL_TIMESTEPS": job["iterations"] * ours["num_envs"] * algo["steps"],
@@ -39,7 +46,7 @@ def compiled(job_text: str) -> tuple[Any, Any, dict[str, Any]]:
         "ENT_COEF": algo["entropy"],
         "MAX_GRAD_NORM": algo["max_grad_norm"],
     }
-    train = runpy.run_path(str(folder / "ippo_ff_mpe.py"))["make_train"](config)
+    train = runpy.run_path(str(folder / f"{script}.py"))["make_train"](config)
     key = jax.random.PRNGKey(ours["seed"])
     if job["seeds"] > 1:
         train, key = jax.vmap(train), jax.random.split(key, job["seeds"])
@@ -53,7 +60,9 @@ def compiled(job_text: str) -> tuple[Any, Any, dict[str, Any]]:
 def answer(job: Job) -> dict[str, Any]:
     run, key, timings = compiled(json.dumps(job))
     start = time.perf_counter()
-    state = jax.block_until_ready(run(key))["runner_state"][0]
+    state = jax.block_until_ready(run(key))["runner_state"]
+    while isinstance(state, tuple):
+        state = state[0]
     seconds, ours = time.perf_counter() - start, job["config"]
     return timings | {
         "rate": job["seeds"] * job["iterations"] * ours["num_envs"] * ours["algo"]["steps"] / seconds,

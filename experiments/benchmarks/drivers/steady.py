@@ -34,6 +34,7 @@ def prepare(trainer: Trainer, job: Job) -> dict[str, Any]:
         "precision": trainer.execution.precision,
         "compile_seconds": trainer.seconds["compile"],
         "eager_parts": trainer.compiler.eager if trainer.compiler else {},
+        "plain_parts": trainer.compiler.plain if trainer.compiler else {},
     }
 
 
