@@ -3,10 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from marl import renamed
 from marl.version import __version__ as __version__
-
-renamed.install()
 
 if TYPE_CHECKING:
     from marl import language, layers

@@ -9,8 +9,6 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from marl.renamed import keep_old_names
-
 _NO_READER = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 """What writing gives once a pipe, a terminal or a socket is closed."""
 
@@ -60,6 +58,3 @@ def _optional(stream: Any) -> Any:
     if stream is None:
         stream = os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     return stream if isinstance(stream, _Optional) else _Optional(stream)
-
-
-keep_old_names(__name__)

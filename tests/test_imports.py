@@ -2,17 +2,12 @@
 
 import ast
 import graphlib
-import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-import marl
-from marl import renamed
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -28,7 +23,7 @@ LAYERS = [
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},
     {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data", "holdings"},
-    {"errors", "splitmix", "renamed", "cache", "version", "precision", "handover"},
+    {"errors", "splitmix", "cache", "version", "precision", "handover"},
 ]
 AS_A_USER = {("starter", "game"), ("starter", "network")}
 AS_A_USER |= {("methods", path.stem) for path in (ROOT / "marl/methods").glob("*.py")}
@@ -81,26 +76,3 @@ def test_only_the_compiler_uses_torchs_private_modules():
     private = r"torch\._(?!foreach_|_)|from torch[\w.]*\._(?!pytree)"
     users = [path for path in (ROOT / "marl").rglob("*.py") if re.search(private, path.read_text())]
     assert {path.relative_to(ROOT).parts[1] for path in users} == {"compile"}
-
-
-@pytest.mark.parametrize("module", renamed.MODULES)
-def test_an_old_module_still_has_the_names_of_its_new_homes(module):
-    old = importlib.import_module(f"marl.{module}")
-    for home in map(importlib.import_module, (f"marl.{home}" for home in renamed.MODULES[module].split())):
-        own = [name for name, x in vars(home).items() if getattr(x, "__module__", None) == home.__name__]
-        assert all(getattr(old, name) is getattr(home, name) for name in own if not name.startswith("__"))
-    assert not hasattr(old, "never_there")
-
-
-def test_what_the_released_manual_pointed_to_is_still_there():
-    from marl.algorithms.actor_critic import ActorCritic
-    from marl.nets.heads import Joint
-
-    from marl.algorithms.base import agent_mean
-    from marl.nets.stacking import Perceptron, Replicas
-
-    rng = marl.Random.from_seeds([0, 1])
-    assert Perceptron(rng, (3, 4, 2), "relu")(torch.ones(2, 5, 3)).shape == (2, 5, 2)
-    assert Replicas(rng, lambda: torch.nn.Linear(3, 4), torch.ones(1, 3))(torch.ones(2, 5, 3), 2).shape == (2, 5, 4)
-    assert issubclass(marl.MADDPG, ActorCritic) and Joint.__name__ == "CompositeDistribution"
-    assert agent_mean(torch.tensor([[[2.0], [8]]]), torch.tensor([[[True], [False]]])).item() == 2

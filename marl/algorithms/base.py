@@ -16,7 +16,6 @@ from marl.nets.encoders import BaseEncoder
 from marl.nets.models import Class
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.renamed import keep_old_names
 from marl.settings import BadSetting, Count, Fraction, Positive, Settings, Steps
 from marl.specs.contract import Contract
 from marl.specs.spaces import dotted
@@ -290,6 +289,3 @@ def _sequence_length(algo: Algorithm, policy: Policy, recurrent: bool) -> int:
     if algo.steps % length:
         raise UserError(f"model.sequence_length ({length}) must divide algo.steps ({algo.steps}).")
     return length
-
-
-keep_old_names(__name__)

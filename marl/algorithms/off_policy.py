@@ -15,7 +15,6 @@ from marl.errors import UserError
 from marl.nets.encoders import BaseEncoder
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.renamed import keep_old_names
 from marl.settings import MAX_STEPS, Count, Natural, Steps
 from marl.specs.contract import Contract
 
@@ -215,6 +214,3 @@ def until_next_turn(
     for t in reversed(range(len(futures) - 1)):
         futures[t] = torch.where(waits[:, :, t], reward[:, :, t + 1] + gamma * futures[t + 1], futures[t])
     return torch.stack(futures, 2)
-
-
-keep_old_names(__name__)

@@ -25,7 +25,6 @@ from marl.nets.normalisers import RunningMoments
 from marl.nets.own_critic import make_critic
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.renamed import keep_old_names
 from marl.settings import Fraction, Steps
 
 
@@ -196,6 +195,3 @@ def standardise(advantage: Tensor, active: Tensor) -> Tensor:
     """`[stack, env, time, agent]`, for each seed and agent apart, over the steps at which the agent acted."""
     centred = advantage - agent_mean(advantage, active)[:, None, None]
     return centred / (agent_mean(centred.square(), active)[:, None, None].sqrt() + 1e-6)
-
-
-keep_old_names(__name__)

@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map
 
 from marl.precision import in_bf16
 from marl.randomness import Random
-from marl.renamed import keep_old_names
 
 PER_SEED = "per_seed"
 """In a state, the key of a list with an entry of any kind for each seed."""
@@ -107,6 +106,3 @@ class MLP(nn.Module):
         for layer in self.hidden:
             rows = self.activation(affine(rows, layer.weight, layer.bias))  # type: ignore[arg-type]
         return self.last.rows(rows).view(*x.shape[:-1], -1)
-
-
-keep_old_names(__name__)

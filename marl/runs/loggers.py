@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from marl.errors import import_extra
-from marl.renamed import keep_old_names
 from marl.runs.folder import RunFolder
 from marl.runs.wandb_client import logged_in, session_mode
 from marl.settings import Settings
@@ -136,6 +135,3 @@ class Wandb(Local):
         if mode == "online" and not logged_in():
             return "offline", "not logged in"
         return ("offline", self._outage) if self._outage and mode == "online" else (mode, reason)
-
-
-keep_old_names(__name__)

@@ -26,7 +26,7 @@ def test_training_and_evaluation_convolve_exactly_and_leave_the_flags_as_they_we
         return result
 
     monkeypatch.setattr(cudnn, "benchmark", True)
-    monkeypatch.setattr("marl.nets.stacking.Replicas.forward", spying(monkeypatch, spy))
+    monkeypatch.setattr("marl.nets.modules.Replicas.forward", spying(monkeypatch, spy))
     before = flags(), cudnn.allow_tf32
     policy = marl.load(brief(Snapshots(), precision="fp32", **SMALL))
     trained = len(seen)
@@ -37,7 +37,7 @@ def test_training_and_evaluation_convolve_exactly_and_leave_the_flags_as_they_we
 
 def spying(monkeypatch, spy):
     """Not on the one example that sizes a new network, which is on the CPU."""
-    forward = marl.nets.stacking.Replicas.forward
+    forward = marl.nets.modules.Replicas.forward
 
     def watched(*args):
         with monkeypatch.context() as patch:
