@@ -188,3 +188,15 @@ def test_gumbel_learns_the_same_from_rollouts_that_run_no_network():
         False,
     ]
     torch.testing.assert_close(quick.policy.state_dict(), played.policy.state_dict(), rtol=0, atol=0)
+
+
+def pays_for_the_first_candidate(items, indices):
+    return (indices[:, 1] == 0).float()
+
+
+@pytest.mark.parametrize(("algo", "keys"), [("gumbel", {}), ("reinforce", {"algo.supervised_listener": True})])
+def test_learning_from_the_right_answers_refuses_a_reward_that_it_would_ignore(brief, algo, keys):
+    task = Referential(reward=pays_for_the_first_candidate, reward_form="torch")
+    with pytest.raises(UserError, match=r"task\.reward is set.*algo\.ignore_reward=true"):
+        brief(task, algo, **keys)
+    assert brief(task, algo, **keys, **{"algo.ignore_reward": True}).summary["status"] == "finished"

@@ -42,6 +42,13 @@ def test_without_a_compiler_auto_says_so_and_true_is_an_error(brief, monkeypatch
     assert "Compile: false (auto: there is no C++ compiler" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("key", "value"), [("compile", "graphs"), ("precision", "tf32")])
+def test_what_only_a_gpu_has_is_refused_on_a_cpu(brief, key, value):
+    with pytest.raises(marl.UserError, match=f"{key}={value} needs a CUDA GPU"):
+        brief(**{key: value})
+    assert not list(Path().iterdir())
+
+
 def test_a_resumed_run_keeps_its_choices(brief, monkeypatch):
     whole, half = brief(frames=128), brief()
     monkeypatch.setattr("marl.launch.execution.STEPS_THAT_PAY", 1)
