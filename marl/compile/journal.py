@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from marl.compile.aliases import returns_alias, written_arguments
+from marl.compile.heap import release_freed_memory
 
 
 class Journal(TorchDispatchMode):
@@ -40,3 +41,4 @@ class Journal(TorchDispatchMode):
         super().__exit__(*error)
         for x, before in self.written.values():
             x.untyped_storage().copy_(before)
+        release_freed_memory()

@@ -120,7 +120,8 @@ class PythonValues:
         """Add what `x` holds. With no label, it is a dict of globals."""
         if isinstance(x, _LEAVES) or (id(x), names) in self._visited:
             return
-        self._visited[id(x), names] = x, label
+        if type(x) is not tuple:  # It cannot change, and to remember it would keep a function's results in memory.
+            self._visited[id(x), names] = x, label
         if isinstance(x, _GENERATORS):
             raise NotCompiled(f"it draws from {label}, a generator of Python's. Draw from `rng`, or with torch")
         if not label:

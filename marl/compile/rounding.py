@@ -54,11 +54,13 @@ class OtherRounding(TorchDispatchMode):
             return result
         for x in tree_leaves(result):
             if isinstance(x, Tensor) and x.is_floating_point():
-                # Products in fewer bits add in fp32, and round once.
-                error = (x.abs() + scale) * torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps * self._size
-                error = error + x.abs() * torch.finfo(x.dtype).eps * (x.itemsize < 4)
-                x.add_((self._noise(x) * error).nan_to_num(0, 0, 0).to(x.dtype))
+                # Products in fewer bits add in fp32, and round once. In place, as activations are large.
+                wide = torch.promote_types(x.dtype, torch.float32)
+                error = x.abs().to(wide).add_(scale).mul_(torch.finfo(wide).eps * self._size)
+                if x.itemsize < 4:
+                    error += x.abs() * torch.finfo(x.dtype).eps
+                x.add_(error.mul_(self._noise(x)).nan_to_num_(0, 0, 0).to(x.dtype))
         return result
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.device) * 2 - 1
+        return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.device).mul_(2).sub_(1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from marl.compile.errors import NotCompiled
+from marl.compile.heap import release_freed_memory
 from marl.compile.rounding import OtherRounding
 from marl.compile.tracing import Function
 from marl.handover import ON_HANDOVER
@@ -116,6 +117,8 @@ def _verify_call(
                 results = function(*inputs)
         finally:
             ON_HANDOVER.reset(token)
+        if not trial.by_env:  # A step of a game is small, and there are many to compare.
+            release_freed_memory()
         return own + [x.detach().clone() for x in (*written[len(own) :], *(results[0] if trial.results else results))]
 
     got = outcome(compiled)

@@ -20,6 +20,8 @@ SHORT = 8
 WORK_FOR_THREADS = 200_000
 """In elements times instructions."""
 MOST_TOTALS = 4096
+LONGEST_FP32_SUM = 64
+"""A total of more terms is kept in fp64. The rounding errors of equal terms add up, and torch's own sums avoid that."""
 _FOLDS = dict.fromkeys(("sum", "dot"), "[](auto a, auto b) { return a + b; }")
 _FOLDS |= {name: f"[](auto a, auto b) {{ return {name[1:]}imum(a, b); }}" for name in ("amax", "amin")}
 
@@ -134,8 +136,10 @@ class _Function:
         self, kept: list[_Counter], reduced: list[_Counter], across: bool, lines: str, x: str, place: str
     ) -> str:
         reduction, kind = self.loop.reduction, type_of(self.dtype)
-        if self.dtype == torch.float32 and (reduction == "cumsum" or (reduction == "sum" and self.loop.count > 2**14)):
-            kind = "double"  # Torch's own sums lose as little.
+        in_lanes = not across and reduction in _FOLDS and reduced[-1].size >= 16 and self.dtype.is_floating_point
+        is_long = self.loop.count > LONGEST_FP32_SUM * (16 if in_lanes else 1)
+        if self.dtype == torch.float32 and (reduction == "cumsum" or (reduction == "sum" and is_long)):
+            kind = "double"
         start, total = start_of(reduction, self.dtype), f"totals[{kept[-1].name}]" if across else "total"
         step = lines + accumulation(reduction, self.dtype, total, x, reduced[0].name)
         store = f"{place} = {'at' if 'arg' in reduction else total};\n"
@@ -145,7 +149,7 @@ class _Function:
             first = f"{kind} totals[{inner.size}];\n" + inner.loop(f"{total} = {start};\n")
             return _nested(kept, first + _nested(reduced, inner.loop(step)) + inner.loop(store))
         *outer, inner = reduced
-        if reduction in _FOLDS and inner.size >= 16 and self.dtype.is_floating_point:
+        if in_lanes:
             step = lines + accumulation(reduction, self.dtype, "lanes[lane]", x)
             return _nested(kept, self._in_lanes(outer, inner, kind, step, place))
         pragma = f"GCC unroll {SHORT}" if inner.size <= SHORT else ""
