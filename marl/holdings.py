@@ -5,12 +5,16 @@ them share, such as the parameters of a module and its optimiser, stays shared. 
 other handles are left as the resumed run has made them.
 """
 
+import enum
+import functools
 import io
 import random
 import sys
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -29,9 +33,12 @@ _MISSING: Any = object()
 _PRIMITIVES = (type(None), bool, int, float, str, bytes)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+_FROM_TEXT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, bytearray)}
 _TORCH_OBJECTS = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _CACHES = ("_cache", "_in_keys", "_out_keys")
 _BOOKKEEPING = ("_arguments", "_used")
+_OF_THE_CLASS = "class attribute "
 
 
 class Holdings:
@@ -46,7 +53,7 @@ class Holdings:
     def __init__(self, owner: Any, rebuilt: bool, elsewhere: Iterable[Any] = (), unsaved: Collection[str] = ()) -> None:
         self._owner, self._unsaved = owner, {*_BOOKKEEPING, *unsaved}
         self._elsewhere = {id(x): x for x in (owner, *elsewhere)}
-        self._large: dict[int, tuple[Any, int]] = {}
+        self._large: dict[int, tuple[Any, Any]] = {}
         self._first = self._attributes(noting=True) if rebuilt else {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,12 +64,20 @@ class Holdings:
         for name in reversed(now):
             if name in changed:
                 changed |= {path[0] for path in _references([now[name], self._first.get(name)])}
-        return {name: x for name, x in now.items() if name in changed}
+        deleted = {name: ("deleted", None) for name in self._first if name not in now}
+        return {name: x for name, x in now.items() if name in changed} | deleted
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         reader, attributes = _Reader(type(self._owner), device), self._held()
         for name, stored in state.items():
-            if (value := reader.read(stored, attributes.get(name, _MISSING), (name,))) is not _MISSING:
+            current = attributes.get(name, _MISSING)
+            if isinstance(stored, tuple) and stored[0] == "deleted":
+                vars(self._owner).pop(name, None)
+            elif (value := reader.read(stored, current, (name,))) is _MISSING or value is current:
+                continue
+            elif name.startswith(_OF_THE_CLASS):
+                setattr(type(self._owner), name.removeprefix(_OF_THE_CLASS), value)
+            else:
                 vars(self._owner)[name] = value
 
     def _attributes(self, noting: bool) -> dict[str, Any]:
@@ -70,19 +85,23 @@ class Holdings:
         return {name: writer.write(x, (name,)) for name, x in self._held().items() if name not in self._unsaved}
 
     def _held(self) -> dict[str, Any]:
-        """Return its attributes, with the tensors and modules of its class."""
+        """Return its attributes, with the tensors, modules, containers and numbers of its class."""
+        kinds = Tensor | nn.Module | np.ndarray | list | dict | set | deque | int | float
         of_class = {name: x for base in type(self._owner).__mro__[::-1] for name, x in vars(base).items()}
-        return {name: x for name, x in of_class.items() if isinstance(x, Tensor | nn.Module)} | vars(self._owner)
+        shared = {name: x for name, x in of_class.items() if isinstance(x, kinds) and not name.startswith("__")}
+        own = vars(self._owner)
+        return {_OF_THE_CLASS + name: x for name, x in shared.items() if name not in own} | own
 
 
 class _Writer:
     """Turns a value into a primitive or a pair `(kind, content)`. A path is the keys that lead to a value."""
 
     def __init__(
-        self, owner: type, elsewhere: Mapping[int, Any], large: dict[int, tuple[Any, int]], noting: bool
+        self, owner: type, elsewhere: Mapping[int, Any], large: dict[int, tuple[Any, Any]], noting: bool
     ) -> None:
         self._owner, self._elsewhere, self._large, self._noting = owner, elsewhere, large, noting
         self._paths: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        self._memories: dict[int, tuple[Any, ...]] = {}
         self._handles = 0
 
     def write(self, x: Any, path: tuple[Any, ...]) -> Any:
@@ -92,8 +111,12 @@ class _Writer:
             return _KEPT
         if id(x) in self._paths:
             return "same", self._paths[id(x)][1]
+        if isinstance(x, enum.Enum):
+            return "enum", (_names_of(type(x)), x.value if isinstance(x, enum.Flag) else x.name)
+        if isinstance(x, types.MethodType):
+            return "method", x.__name__
         if isinstance(x, _CODE):
-            return "code", (getattr(x, "__module__", None) or "", getattr(x, "__qualname__", ""))
+            return "code", (_names_of(x), {name: cell.cell_contents for name, cell in _counters(x).items()})
         if not isinstance(x, tuple):
             self._paths[id(x)] = x, path
         if (stored := self._content(x, path)) is _KEPT:
@@ -106,7 +129,15 @@ class _Writer:
         if isinstance(x, Tensor):
             gradient = self.write(x.grad, (*path, "grad")) if x.is_leaf else None
             traits = isinstance(x, nn.Parameter), x.requires_grad and x.is_leaf, x.is_cpu
-            return "tensor", (x.detach().to("cpu", copy=True), traits, gradient)
+            return "tensor", (x.detach().to("cpu", copy=True), traits, gradient, self._sharer(x, path))
+        if isinstance(x, np.ndarray) and x.dtype.kind in "biuf":
+            return "array", (torch.from_numpy(np.array(x)), self._sharer(x, path))
+        if isinstance(x, functools.partial):
+            return "partial", self.write((x.func, x.args, x.keywords), (*path, "parts"))
+        if isinstance(x, range):
+            return "range", (x.start, x.stop, x.step)
+        if type(x) in _FROM_TEXT.values():
+            return "number", (type(x).__name__, str(x))
         if isinstance(x, random.Random):
             return "python generator", x.getstate()
         if isinstance(x, np.random.RandomState):
@@ -116,12 +147,11 @@ class _Writer:
         if isinstance(x, dict):
             factory = getattr(getattr(x, "default_factory", None), "__name__", None)
             items = [(self.write(key, (*path, i, "key")), self.write(x[key], (*path, i))) for i, key in enumerate(x)]
-            return "dict", (items, factory if factory in _FACTORIES else isinstance(x, OrderedDict))
-        if isinstance(x, list | tuple | set | deque):
-            kind = next(kind for kind in (list, tuple, set, deque) if isinstance(x, kind))
+            return "dict", (items, factory if factory in _FACTORIES else type(x).__name__)
+        if kind := next((kind for kind in _COLLECTIONS.values() if isinstance(x, kind)), None):
             items = [y if type(y) in _PRIMITIVES else self.write(y, (*path, i)) for i, y in enumerate(x)]
-            return kind.__name__, (items, getattr(x, "maxlen", None))
-        if isinstance(x, TensorDictBase | np.ndarray | np.generic | np.random.Generator | torch.Generator):
+            return kind.__name__, (items, getattr(x, "maxlen", None), _names_of(type(x)))
+        if isinstance(x, TensorDictBase | np.generic | np.random.Generator | torch.Generator):
             try:
                 return "plain", plain_data.encode(x, torch.device("cpu"))
             except plain_data.Opaque:
@@ -131,16 +161,20 @@ class _Writer:
                 f"{self._owner.__name__}.{path[0]} holds an iterator, whose place no checkpoint can keep. Count in a "
                 "number instead, or write state_dict and load_state_dict."
             )
-        elif hasattr(x, "__dict__") and not isinstance(x, io.IOBase):
+        elif (hasattr(x, "__dict__") or _may_be_named(type(x), self._owner)) and not isinstance(x, io.IOBase):
             return self._object(x, path)
         self._handles += 1
         return _KEPT
+
+    def _sharer(self, x: Tensor | np.ndarray, path: tuple[Any, ...]) -> Any:
+        """Refer to the first tensor or array that has the same memory, which may be this one."""
+        return "same", self._memories.setdefault(_memory_of(x), path)
 
     def _object(self, x: Any, path: tuple[Any, ...]) -> Any:
         """A library's object with a handle in it, such as a logger or a connection, is no state of the author's."""
         handles, paths, kind = self._handles, dict(self._paths), type(x)
         attributes = {}
-        for name, value in vars(x).items():
+        for name, value in _attributes_of(x).items():
             if isinstance(value, _CODE) and hasattr(kind, name):
                 continue  # A wrapped method, as a scheduler makes of its optimiser's `step`.
             if name in _CACHES and isinstance(x, TensorDictModuleBase):
@@ -150,13 +184,16 @@ class _Writer:
                 self._paths = paths
                 return _KEPT
         self._handles = handles
-        return "object", ((kind.__module__, kind.__qualname__), attributes)
+        return "object", (_names_of(kind), attributes)
 
     def _is_large_and_unchanged(self, x: Any) -> bool:
-        version = x._version if isinstance(x, Tensor) else 0
-        if self._noting and x.nbytes >= LARGE and (isinstance(x, Tensor) or not x.flags.writeable):
+        if x.nbytes < LARGE or not (self._noting or id(x) in self._large):
+            return False
+        # A change through `.data` does not count as a version, so a few elements are compared too.
+        version = (x._version, _sample_of(x)) if isinstance(x, Tensor) else None
+        if self._noting and (isinstance(x, Tensor) or not x.flags.writeable):
             self._large[id(x)] = x, version
-        return id(x) in self._large and self._large[id(x)][1] == version
+        return id(x) in self._large and same_state(self._large[id(x)][1], version)
 
 
 class _Reader:
@@ -165,7 +202,7 @@ class _Reader:
     def __init__(self, owner: type, device: torch.device) -> None:
         self._owner, self._device = owner, device
         self._made: dict[tuple[Any, ...], Any] = {}
-        self._filled: set[int] = set()
+        self._filled: dict[int, tuple[Any, tuple[Any, ...]]] = {}
 
     def read(self, stored: Any, current: Any, path: tuple[Any, ...]) -> Any:
         if not isinstance(stored, tuple):
@@ -180,7 +217,23 @@ class _Reader:
             case "same":
                 return self._made.get(content, current)
             case "code":
-                return current if isinstance(current, types.MethodType) else _named(content, self._owner) or current
+                return self._code(content, current, path)
+            case "method":
+                is_other = isinstance(current, types.MethodType) and current.__name__ != content
+                return getattr(current.__self__, content, current) if is_other else current
+            case "enum":
+                kind_of = self._class(content[0], current, path)
+                return kind_of(content[1]) if issubclass(kind_of, enum.Flag) else kind_of[content[1]]
+            case "partial":
+                before = (current.func, current.args, current.keywords) if hasattr(current, "keywords") else _MISSING
+                parts = self.read(content, before, (*path, "parts"))
+                return current if parts is _MISSING else functools.partial(parts[0], *parts[1], **parts[2])
+            case "range":
+                return range(*content)
+            case "number":
+                return _FROM_TEXT[content[0]](content[1])
+            case "array":
+                return self._array(content, current)
             case "dtype":
                 return getattr(torch, content)
             case "device":
@@ -207,13 +260,11 @@ class _Reader:
         return self._collection(kind, content, current, path)
 
     def _tensor(self, content: Any, current: Any, path: tuple[Any, ...]) -> Tensor:
-        data, (is_parameter, requires_grad, on_host), gradient = content
+        data, (is_parameter, requires_grad, on_host), gradient, sharer = content
         if isinstance(current, Tensor) and nn.parameter.is_lazy(current):
             current.materialize(data.shape)
         fits = isinstance(current, Tensor) and (current.shape, current.dtype) == (data.shape, data.dtype)
-        # A tensor that was replaced may have begun as another name of one that was not.
-        if fits and current.is_contiguous() and id(current) not in self._filled:
-            self._filled.add(id(current))
+        if fits and 0 not in current.squeeze().stride() and self._may_fill(current, sharer):
             current.detach().copy_(data)
         else:
             data = data.to(
@@ -224,10 +275,45 @@ class _Reader:
             current.requires_grad_(requires_grad).grad = self.read(gradient, current.grad, (*path, "grad"))
         return current
 
+    def _array(self, content: Any, current: Any) -> np.ndarray:
+        data, sharer = content[0].numpy(), content[1]
+        fits = isinstance(current, np.ndarray) and (current.shape, current.dtype) == (data.shape, data.dtype)
+        if not (fits and current.flags.writeable and self._may_fill(current, sharer)):
+            return data.copy()
+        current[...] = data
+        return current
+
+    def _may_fill(self, current: Tensor | np.ndarray, sharer: Any) -> bool:
+        """A tensor that was replaced may have begun as a view of one that was not."""
+        return self._filled.setdefault(_memory_of(current), (current, sharer[1]))[1] == sharer[1]
+
+    def _code(self, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
+        names, counters = content
+        code = _named(names, self._owner) or current
+        if code is not _MISSING and _names_of(code)[1] != names[1]:
+            raise self._cannot_make(names, path)
+        for name, cell in _counters(code).items():
+            cell.cell_contents = counters.get(name, cell.cell_contents)
+        return code
+
+    def _class(self, names: tuple[str, str], current: Any, path: tuple[Any, ...]) -> Any:
+        """Only the class's own name is compared, since a run's copy of a module has another name than the module."""
+        kind = type(current) if type(current).__qualname__ == names[1] else _named(names, self._owner)
+        if not isinstance(kind, type):
+            raise self._cannot_make(names, path)
+        return kind
+
+    def _cannot_make(self, names: tuple[str, str], path: tuple[Any, ...]) -> UserError:
+        return UserError(
+            f"{self._owner.__name__}.{path[0]} holds a {names[1]} that was made during training, and that marl "
+            "cannot make again. Make it in __init__, on_start or prepare; marl then restores its state."
+        )
+
     def _dict(self, content: Any, current: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
         items, form = content
         if not isinstance(current, dict):
-            current = defaultdict(_FACTORIES[form]) if form in _FACTORIES else OrderedDict() if form else {}
+            kind = {"OrderedDict": OrderedDict, "Counter": Counter}.get(form, dict)
+            current = defaultdict(_FACTORIES[form]) if form in _FACTORIES else kind()
         self._made[path], before, found = current, dict(current), {}
         for i, (stored_key, stored) in enumerate(items):
             key = self.read(stored_key, _MISSING, (*path, i, "key"))
@@ -240,39 +326,81 @@ class _Reader:
         return current
 
     def _collection(self, kind: str, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
-        items, maxlen = content
+        items, maxlen, names = content
         before = list(current) if isinstance(current, list | tuple | deque) else []
         found = [self.read(x, before[i] if i < len(before) else _MISSING, (*path, i)) for i, x in enumerate(items)]
         if any(x is _MISSING for x in found):
             return current
         if kind == "tuple":
-            return current._make(found) if hasattr(current, "_make") else tuple(found)
-        if kind == "list" and isinstance(current, list):
-            current[:] = found
-            return current
-        if kind == "deque":
-            return deque(found, maxlen)
-        return set(found) if kind == "set" else found
+            named = type(current) if type(current).__qualname__ == names[1] else _named(names, self._owner)
+            return named._make(found) if hasattr(named, "_make") else tuple(found)
+        if kind == "frozenset":
+            return frozenset(found)
+        if not isinstance(current, _COLLECTIONS[kind]) or getattr(current, "maxlen", None) != maxlen:
+            return deque(found, maxlen) if kind == "deque" else _COLLECTIONS[kind](found)
+        current.clear()
+        (current.update if kind == "set" else current.extend)(found)
+        return current
 
     def _object(self, content: Any, current: Any, path: tuple[Any, ...]) -> Any:
         names, attributes = content
-        is_new = not hasattr(current, "__dict__")
-        if not is_new and getattr(getattr(current, "__dataclass_params__", None), "frozen", False):
-            return current
-        if is_new and isinstance(kind := _named(names, self._owner), type):
-            current = kind.__new__(kind)  # type: ignore[call-overload]
-        self._made[path], complete = current, hasattr(current, "__dict__")
-        for name, stored in attributes.items() if complete else ():
-            if (value := self.read(stored, vars(current).get(name, _MISSING), (*path, name))) is not _MISSING:
-                vars(current)[name] = value
-            elif is_new:
-                complete = False
-        if not complete:
-            raise UserError(
-                f"{self._owner.__name__}.{path[0]} holds a {names[1]} that was made during training, and that marl "
-                "cannot make again. Make it in __init__, on_start or prepare; marl then restores its state."
-            )
-        return current
+        kind = self._class(names, current, path)
+        before = _attributes_of(current) if type(current) is kind else {}
+        is_new = type(current) is not kind or getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        self._made[path] = made = kind.__new__(kind) if is_new else current
+        for name, stored in attributes.items():
+            if (value := self.read(stored, before.get(name, _MISSING), (*path, name))) is _MISSING:
+                if is_new:
+                    raise self._cannot_make(names, path)
+            elif isinstance(getattr(kind, name, None), types.MemberDescriptorType):
+                object.__setattr__(made, name, value)
+            else:
+                vars(made)[name] = value
+        if is_new and before and all(_is_same(x, before.get(name)) for name, x in _attributes_of(made).items()):
+            return current  # It is frozen and has not changed, and others may hold it.
+        return made
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (isinstance(first, (*_PRIMITIVES, tuple)) and repr(first) == repr(second))
+
+
+def _attributes_of(x: Any) -> dict[str, Any]:
+    """Return those in its `__dict__` and those in its slots."""
+    slots = [name for base in type(x).__mro__ if "__slots__" in vars(base) for name in vars(base)]
+    slots = [name for name in slots if isinstance(getattr(type(x), name, None), types.MemberDescriptorType)]
+    return {name: getattr(x, name) for name in slots if hasattr(x, name)} | getattr(x, "__dict__", {})
+
+
+def _counters(code: Any) -> dict[str, types.CellType]:
+    """Return the cells of a closure that hold numbers."""
+    if not isinstance(code, types.FunctionType) or not code.__closure__:
+        return {}
+    cells = zip(code.__code__.co_freevars, code.__closure__, strict=True)
+    return {name: cell for name, cell in cells if _holds_number(cell)}
+
+
+def _holds_number(cell: types.CellType) -> bool:
+    try:
+        return type(cell.cell_contents) in (int, float)
+    except ValueError:  # It is empty.
+        return False
+
+
+def _memory_of(x: Any) -> int:
+    if isinstance(x, Tensor):
+        return x.untyped_storage()._cdata
+    while isinstance(x.base, np.ndarray):
+        x = x.base
+    return id(x)
+
+
+def _sample_of(x: Tensor) -> Tensor:
+    return x.detach().take(torch.arange(0, x.numel(), max(1, x.numel() // 1021), device=x.device))
+
+
+def _names_of(code: Any) -> tuple[str, str]:
+    return getattr(code, "__module__", None) or "", getattr(code, "__qualname__", "")
 
 
 def _named(names: tuple[str, str], owner: type) -> Any:
@@ -288,7 +416,8 @@ def _may_be_named(code: Any, owner: type) -> bool:
     packages = {base.__module__.partition(".")[0] for base in owner.__mro__} - {"builtins", "torch"}
     module = getattr(code, "__module__", None) or ""
     if isinstance(code, type):
-        return module.partition(".")[0] in packages or code is types.SimpleNamespace or issubclass(code, _TORCH_OBJECTS)
+        is_harmless = code is types.SimpleNamespace or issubclass(code, (*_TORCH_OBJECTS, enum.Enum))
+        return module.partition(".")[0] in packages or is_harmless
     is_tensor_function = getattr(code, "__qualname__", "").startswith("_VariableFunctionsClass.")
     return (
         module.partition(".")[0] in packages - {"marl"}

@@ -80,7 +80,7 @@ class Random:
         return self.bits(*shape) % n
 
     def permutation(self, n: int) -> Tensor:
-        return self.bits(n).argsort(-1)
+        return self.bits(n).argsort(dim=-1, stable=True)
 
     def distinct(self, n: int, k: int) -> Tensor:
         """`k` different integers from `0..n-1` in random order, at a cost that does not grow with `n`."""

@@ -138,7 +138,7 @@ class PPOLearner(Learner):
             if (kept := pool.get(key)).data_ptr() != x.data_ptr():
                 kept.copy_(x)
         block = self.contract.block
-        for order in rng.bits(self.algo.epochs, sequences.shape[1] // block).argsort(-1).unbind(1):
+        for order in rng.bits(self.algo.epochs, sequences.shape[1] // block).argsort(dim=-1, stable=True).unbind(1):
             for index in order.tensor_split(self.algo.minibatches, 1):
                 if block > 1:
                     index = (index.unsqueeze(-1) * block + torch.arange(block, device=index.device)).flatten(1)

@@ -17,11 +17,14 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        # Destroying one would free the workspace that cuBLAS has for this stream, which the others use too.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, call: Call) -> tuple[Callable[[], None], Sequence[Tensor]]:
         """Run `call` once to warm up, then capture it. Return a replay function and the graph's output tensors."""
         torch.cuda.synchronize()
         graph, strictness, collecting = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode(), gc.isenabled()
+        self._graphs.append(graph)
         gc.disable()  # Freeing an earlier run's graph would break this capture.
         try:
             # Warm up, since libraries initialise on a stream's first use. A host synchronisation raises an ordinary

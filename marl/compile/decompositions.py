@@ -73,9 +73,13 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
-def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
-    """A stable sort of short rows, by counting for each element those that come before it."""
-    if not x.ndim or not x.numel() or x.shape[dim] > SHORT_SORT or x.dtype.itemsize == 2:
+def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None, unasked: int = 0) -> Any:
+    """A stable sort of short rows, by counting for each element those that come before it.
+
+    Args:
+        unasked: the longest row that torch sorts stably without being asked to.
+    """
+    if not x.ndim or not x.numel() or x.shape[dim] > (SHORT_SORT if stable else unasked) or x.dtype.itemsize == 2:
         return NotImplemented
     rows, places = x.movedim(dim, -1), torch.arange(x.shape[dim], device=x.device)
     ours, theirs = rows.unsqueeze(-1), rows.unsqueeze(-2)
@@ -236,8 +240,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.repeat.default: repeat,
     aten.flip.default: flip,
     aten.roll.default: roll,
-    aten.sort.default: sort,
-    aten.sort.stable: sort,
     aten.searchsorted.Tensor: searchsorted,
     aten.max.dim: _extreme_along(torch.argmax),
     aten.min.dim: _extreme_along(torch.argmin),
@@ -274,6 +276,7 @@ def _for_compiling(gpu: bool) -> dict[Any, Callable[..., Any]]:
     table = _FOR_GRAPHS | _OURS | SPELT_OUT
     table[aten._softmax.default] = functools.partial(softmax, longest=longest)
     table[aten._log_softmax.default] = functools.partial(softmax, log=True, longest=longest)
+    table[aten.sort.default] = table[aten.sort.stable] = functools.partial(sort, unasked=0 if gpu else 16)
     torchs: Any = get_decompositions([getattr(aten, name) for name in _TORCHS.split()])
     table |= {operation: function for operation, function in torchs.items() if not operation._schema.is_mutable}
     return table if gpu else table | {aten.bmm.default: bmm}

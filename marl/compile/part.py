@@ -52,6 +52,7 @@ class Part:
         self._function: Function = torch.set_grad_enabled(torch.is_grad_enabled())(function)
         self._values, self.check_seconds, self.fused = PythonValues(), 0.0, False
         self._changed, self._changed_inputs = list[Tensor](), list[int]()
+        self._originals, self._captured, self._addresses = list[Tensor](), list[Tensor](), list[int]()
 
     def __call__(self, *inputs: Tensor, watched: bool = True) -> Sequence[Tensor]:
         """Unless `watched`, the caller knows that no Python value has changed since the last call."""
@@ -71,10 +72,14 @@ class Part:
     def is_compiled(self) -> bool:
         """Whether it still is, which ends as soon as a Python value that it reads has changed."""
         compiler = self._compiler
-        if self.name not in compiler.eager and (changed := self._values.changed()):
+        if self.name in compiler.eager:
+            return False
+        if changed := self._values.changed():
             compiler.give_up(
                 self.name, NotCompiled(f"it depends on {changed}, which changes in Python, not in a tensor")
             )
+        elif self._is_stale():
+            compiler.give_up(self.name, NotCompiled("the `.data` of a tensor that it uses was replaced. Use `copy_`"))
         return self.name not in compiler.eager
 
     def build(self) -> None:
@@ -115,9 +120,17 @@ class Part:
         """Return the tensors that it changes in place."""
         return [*self._changed, *(self.inputs[i] for i in self._changed_inputs)]
 
+    def _is_stale(self) -> bool:
+        """Whether a tensor has been given other memory than that which the trace holds."""
+        if (addresses := list(map(Tensor.data_ptr, self._originals))) == self._addresses:
+            return False
+        self._addresses = addresses
+        return addresses != [x.data_ptr() for x in self._captured]
+
     def _build(self, fused: bool) -> None:
         compiler, inputs, self.fused = self._compiler, self.inputs, fused
         traced = trace(self._function, inputs, compiler.device, self._target if fused else None)
+        self._originals, self._captured = traced.originals, traced.captured
         self._changed, self._changed_inputs = traced.changed(), traced.changed_inputs()
         if compiler.recorder and self._changed_inputs:
             raise NotCompiled("it changes one of its inputs")
@@ -132,7 +145,7 @@ class Part:
         self._launch: Function = lambda *inputs: program.run(inputs, 0, rounds or 1)
         self._replay: Function = self._launch
         program(*self.inputs)  # Kernels may fail only when they are launched.
-        if compiler.recorder:
+        if compiler.recorder and not program.is_empty:  # torch warns of an empty graph.
             graph = Graph(compiler.recorder, lambda: program.launch(0, rounds or 1), (), ())
 
             def replay(*inputs: Tensor) -> Sequence[Tensor]:

@@ -18,6 +18,8 @@ from marl.compile.tracing import Trace, holds_literal
 Call = Callable[[int, int], None]
 """Runs some steps for each of so many rounds, from a first one."""
 FAULT = "it found an index out of range, an integer divided by zero or a false assertion"
+_ATOMIC = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "_backward")
+"""Torch's operations with these names may add with atomics on a GPU."""
 
 
 class Program:
@@ -25,6 +27,10 @@ class Program:
 
     Args:
         counted: whether the first input is the number of a round, of shape [1], and no other changes between rounds.
+
+    Attributes:
+        is_empty: whether it has nothing to compute.
+        repeats_exactly: whether it adds in a fixed order on a GPU too.
     """
 
     def __init__(self, traced: Trace, inputs: Sequence[Tensor], target: Target, counted: bool = False) -> None:
@@ -41,6 +47,9 @@ class Program:
         arguments = [*traced.captured, *([None, *self._inputs[1:]] if counted else self._inputs)]
         lowered = Lowering(traced.graph, arguments, self.device, target)
         self._results, self._memory = lowered.results, dict[Buffer, torch.UntypedStorage]()
+        self.is_empty = not lowered.steps
+        in_torch = [str(step.operation) for step in lowered.steps if isinstance(step, TorchCall)]
+        self.repeats_exactly = not any(name in operation for operation in in_torch for name in _ATOMIC)
         self._plan(*(hoisted(lowered.steps) if counted else ([], lowered.steps)))
         self._given = [x.untyped_storage() for x in traced.captured]
         self._addresses: list[int] | None = None

@@ -6,19 +6,23 @@ can be reached from the frame's arguments, its globals or what its calls return.
 
 import contextlib
 import functools
+import io
 import itertools
 import operator
 import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import nn
+from torch.distributions import Distribution
 
 from marl.compile.errors import NotCompiled
 
@@ -29,8 +33,12 @@ _SCALARS = (bool, int, float, complex, str, bytes, np.generic, torch.Size, torch
 _LEAVES = (*_SCALARS, type(None), torch.Tensor, types.BuiltinFunctionType, slice)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_PACKAGES = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
 
 Names = frozenset[str]
+_CLOSELY, _ANY_NAME = "<closely>", "<any name>"
+"""Among the names of code from outside the package, which may rebind functions, or work out an attribute's name."""
 
 
 @dataclass
@@ -41,6 +49,7 @@ class _Place:
     read: Callable[[], Any]
     write: Callable[[Any], Any]
     value: Any = None
+    is_outside: bool = False
 
 
 class PythonValues:
@@ -89,7 +98,8 @@ class PythonValues:
     def changed_among(self, others: "PythonValues") -> str | None:
         """Return the name of a value that has changed, and that `others` has too."""
         places = (place for key, place in self._places.items() if key in others._places)
-        return next((place.label for place in places if not _same(place.read(), place.value)), None)
+        changed = [place for place in places if not _same(place.read(), place.value)]
+        return max(changed, key=lambda place: place.is_outside).label if changed else None
 
     def restore(self) -> None:
         """Put all values back, and remove the attributes that were added to their objects."""
@@ -112,6 +122,8 @@ class PythonValues:
         frame.f_trace_lines, names = False, _names_in(frame.f_code)
         if not _is_library(frame.f_globals.get("__name__")):
             self._visit(frame.f_globals, names, "")
+        for name in sorted(names & sys.modules.keys()) if _CLOSELY in names else ():  # It may import them itself.
+            self._visit(sys.modules[name], names, name)
         for name, value in list(frame.f_locals.items()):
             self._visit(value, names, name)
         return self._on_event
@@ -131,6 +143,8 @@ class PythonValues:
             self._add_contents(x, label)
             for item in () if isinstance(x, np.ndarray) else list(x.values() if isinstance(x, dict) else x):
                 self._visit(item, names, label)
+            if _CLOSELY in names and getattr(x, "__dict__", None):
+                self._visit_object(x, names)
         elif isinstance(x, types.ModuleType):
             if not _is_library(x.__name__):
                 self._visit(vars(x), names, "")
@@ -157,7 +171,12 @@ class PythonValues:
         if held is not None and not frozen:
             self._namespaces.setdefault(id(held), (held, set(held)))
             self._visit(held.get("_tensordict"), names, kind.__name__)
-        for name in sorted(names if may_be_absent else names & (inherited.keys() | (held or {}).keys())):
+        wanted = names if may_be_absent else names & (inherited.keys() | (held or {}).keys())
+        # The methods of these are a library's, whose frames are not looked at.
+        is_opaque = _CLOSELY in names and isinstance(x, Mapping | Distribution) and _is_library(kind.__module__)
+        if held and (_ANY_NAME in names or is_opaque) and not isinstance(x, nn.Module | TensorDictBase):
+            wanted |= held.keys()
+        for name in sorted(wanted):
             label, owner = f"{kind.__name__}.{name}", inherited.get(name)
             default = vars(owner).get(name) if owner else None
             if held and name in held:
@@ -169,11 +188,20 @@ class PythonValues:
                 self._add_attribute(x, name, label, names)
             elif hasattr(type(default), "__get__"):
                 self._visit(getattr(default, "fget", None) or getattr(default, "__func__", default), names, label)
+                if _CLOSELY in names and isinstance(default, types.FunctionType):
+                    self._add_inherited(kind, None if frozen else held, name, names)
             else:
-                if owner:
-                    self._add_attribute(owner, name, label, names)
-                if held is not None and not frozen:
-                    self._add_entry(held, name, label, names)
+                self._add_inherited(kind, None if frozen else held, name, names)
+
+    def _add_inherited(self, kind: type, held: dict[str, Any] | None, name: str, names: Names) -> None:
+        """Add an attribute that an object does not have itself: in its class, and wherever it could be overridden."""
+        label = f"{kind.__name__}.{name}"
+        if held is not None:
+            self._add_entry(held, name, label, names)
+        if owner := _owners_of_attributes(kind).get(name):
+            for base in kind.__mro__[: kind.__mro__.index(owner) + 1]:
+                read = functools.partial(vars(base).get, name, _ABSENT)
+                self._add((id(base), name), _Place(label, read, functools.partial(_set_or_delete, base, name)), names)
 
     def _add_tensors(self, network: nn.Module) -> None:
         """Add those of all its layers now, before `torch.func.functional_call` can swap them."""
@@ -182,6 +210,13 @@ class PythonValues:
             for held in (module._parameters, module._buffers, module._modules):
                 if held:
                     self._add_contents(held, f"a tensor or layer of {type(module).__name__}")
+            for hooks in _HOOKS:
+                self._add_contents(getattr(module, hooks), f"a hook of {type(module).__name__}")
+            for weight in filter(lambda x: isinstance(x, nn.Parameter), module._parameters.values()):
+                self._add_attribute(
+                    weight, "_backward_hooks", f"a hook on a weight of {type(module).__name__}", Names()
+                )
+                self._add_attribute(weight, "requires_grad", f"`requires_grad` in {type(module).__name__}", Names())
 
     def _add_entry(self, namespace: dict[str, Any], name: str, label: str, names: Names) -> None:
         def write(value: Any) -> None:
@@ -198,10 +233,11 @@ class PythonValues:
 
     def _add(self, key: tuple[int, str], place: _Place, names: Names) -> None:
         value = place.value = place.read()
-        if isinstance(value, Iterator):
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise NotCompiled(f"it advances {place.label}, an iterator of Python's")
-        is_definition = isinstance(value, _CODE) and (
-            value.__name__ == place.label or isinstance(value, types.ModuleType)
+        place.is_outside = _CLOSELY in names
+        is_definition = isinstance(value, types.ModuleType) or (
+            isinstance(value, _CODE) and value.__name__ == place.label and not place.is_outside
         )
         if key not in self._places and not is_definition:
             self._places[key] = place
@@ -225,6 +261,13 @@ class PythonValues:
             self._arrays.append(container)
         else:
             self._contents += [container, container.values()] if isinstance(container, dict) else [container]
+
+
+def _set_or_delete(holder: Any, name: str, value: Any) -> None:
+    if value is _ABSENT:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -252,7 +295,12 @@ def _decides_results(frame: types.FrameType) -> bool:
 def _names_in(code: types.CodeType) -> Names:
     """Return the names of the attributes and globals that the code may use, and its own."""
     texts = [x for x in code.co_consts if isinstance(x, str) and x.isidentifier()]
-    return frozenset((*code.co_names, *texts, code.co_name))
+    names = {*code.co_names, *texts, code.co_name}
+    if not code.co_filename.startswith(_PACKAGES):
+        names.add(_CLOSELY)
+        if names & {"getattr", "setattr", "vars", "__dict__", "asdict", "astuple"}:
+            names.add(_ANY_NAME)
+    return frozenset(names)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -38,11 +38,12 @@ class Recording(TorchDispatchMode):
 
     Attributes:
         captured: the tensors that were there before, and are the graph's first arguments.
+        originals: the same, not detached.
     """
 
     def __init__(self, inputs: Sequence[Tensor], device: torch.device, decompositions: Mapping[Any, Any]) -> None:
         super().__init__()
-        self.graph, self.captured = fx.Graph(), list[Tensor]()
+        self.graph, self.captured, self.originals = fx.Graph(), list[Tensor](), list[Tensor]()
         self._device, self._decompositions, self._number = device, decompositions, next(_RECORDINGS)
         self._nodes: list[fx.Node] = []
         self._given: dict[int, tuple[Tensor, fx.Node]] = {}
@@ -69,6 +70,7 @@ class Recording(TorchDispatchMode):
         with self.graph.inserting_before(self._start):
             node = self._described(self.graph.placeholder(f"captured_{len(self.captured)}"), x)
         self.captured.append(x.detach())
+        self.originals.append(x)
         self._given[id(x)] = x, node
         return node
 
@@ -83,6 +85,8 @@ class Recording(TorchDispatchMode):
             node = self.graph.call_function(aten.lift_fresh_copy.default, (self.node_of(args[0].clone()),))
             self._constants.add(node)
             return self._bind(args[0], node)
+        if operation in (aten._conj.default, aten._neg_view.default):
+            raise NotCompiled(f"it takes a lazy conjugate ({place_of(traceback.extract_stack())}). Use conj_physical")
         if operation in self._decompositions:
             with self:
                 result = self._decompositions[operation](*args, **kwargs)

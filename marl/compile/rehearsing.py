@@ -1,12 +1,15 @@
 """Run a function before it is traced, and undo that. It fills caches, and shows what the function reads in Python."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from marl.compile.errors import NotCompiled
+from marl.compile.errors import NotCompiled, place_of
 from marl.compile.journal import Journal
 from marl.compile.python_values import PythonValues
 from marl.compile.tracing import Function
@@ -43,13 +46,23 @@ def _outcome(
     """Return the function's results and what it changed, but for weights, which Adam moves by rounding errors too."""
     with global_seed(0, device), Journal() as journal:
         generators = python_generators()
-        with values.recording():
+        # A GPU's backward pass would run its hooks in another thread, where nothing records what they read.
+        with torch.autograd.set_multithreading_enabled(False), _NoDataAssignment(), values.recording():
             results = function(*inputs)
         if python_generators() != generators:
             raise NotCompiled("it draws from `random` or NumPy, which would give one number for good. Draw with torch")
         named = next(iter(trial.calls())).values()
         others = outside([x for x, _ in journal.written.values() if not x.requires_grad], named)
         return [x.detach().clone() for x in (*results, *named, *others)]
+
+
+class _NoDataAssignment(TorchFunctionMode):
+    """`tensor.data = other` is no operation, so it could be neither traced nor undone."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "__set__" and function.__self__.__name__ == "data":
+            raise NotCompiled(f"it assigns a tensor's `.data` ({place_of(traceback.extract_stack())}). Use `copy_`")
+        return function(*args, **kwargs or {})
 
 
 def _alike(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

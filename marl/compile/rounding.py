@@ -4,6 +4,7 @@ Compiled code adds in another order, and has its own `exp` and `tanh`. A last bi
 ReLU, and a gradient that should be 0 is nothing but rounding error. This is stochastic arithmetic (Vignes 1993).
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ class OtherRounding(TorchDispatchMode):
 
     def __init__(self, seed: int, size: float, tf32: bool = False) -> None:
         super().__init__()
-        self._generator, self._size, self._tf32 = torch.Generator().manual_seed(seed), size, tf32
+        self._size, self._tf32 = size, tf32
+        self._generator_on = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation._schema.name.removeprefix("aten::").removesuffix("_"), kwargs or {}
@@ -63,4 +65,6 @@ class OtherRounding(TorchDispatchMode):
         return result
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.rand(like.shape, generator=self._generator, device="cpu").to(like.device).mul_(2).sub_(1)
+        device = like.device if like.is_cuda else torch.device("cpu")
+        noise = torch.rand(like.shape, generator=self._generator_on(device), device=device)
+        return noise.to(like.device).mul_(2).sub_(1)

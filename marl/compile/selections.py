@@ -22,9 +22,22 @@ _library = torch.library.Library("marl", "FRAGMENT")
 _library.define("same_mask(Tensor one, Tensor other, str otherwise) -> ()")
 _library.impl("same_mask", lambda *_: None, "CompositeExplicitAutograd")
 
-_CASTS = ("to", "float", "double", "long", "int", "bool", "clone", "detach", "zeros_like", "ones_like", "full_like")
+_CASTS = (
+    "to",
+    "type_as",
+    "float",
+    "double",
+    "long",
+    "int",
+    "bool",
+    "clone",
+    "detach",
+    "zeros_like",
+    "ones_like",
+    "full_like",
+)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-_DIVISIONS = ("floordiv", "mod", "floor_divide", "remainder", "fmod")
+_DIVISIONS = ("floordiv", "mod", "floor_divide", "remainder", "fmod", "div", "divide")
 _DUNDERS = (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")
 
 
@@ -96,10 +109,19 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Selection]:
     return lambda *operands: _elementwise(function, name, operands[::-1] if reflected else operands, {})
 
 
+def _update(name: str) -> Callable[..., Selection]:
+    def update(self: Selection, other: Any) -> Selection:
+        self.rows = _operator(name)(self, other).rows.to(self.dtype)
+        return self
+
+    return update
+
+
 for _name in _DUNDERS:
     setattr(Selection, f"__{_name}__", _operator(_name))
 for _name in _ARITHMETIC:
     setattr(Selection, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(Selection, f"__i{_name}__", _update(_name))
 
 
 class MaskedIndexing(TorchFunctionMode):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,11 +38,13 @@ class Trace:
         graph: takes `captured`, then the function's own arguments.
         captured: the tensors that the function uses besides its arguments, such as weights. The graph sees in-place
             changes to them, but not their replacement by another tensor.
+        originals: those tensors as the function holds them, which is with their gradients.
     """
 
     graph: fx.Graph
     captured: list[Tensor]
     device: torch.device
+    originals: list[Tensor] = field(default_factory=list)
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Run the graph in torch's own operations."""
@@ -100,7 +102,7 @@ def trace(function: Function, inputs: Sequence[Tensor], device: torch.device, ta
         raise NotCompiled(f"it cannot be traced ({place_of(frames)}): {cause}") from error
     _prove_masks_equal(graph, recording.captured)
     remove_dead_code(graph)
-    return Trace(graph, recording.captured, device)
+    return Trace(graph, recording.captured, device, recording.originals)
 
 
 def remove_dead_code(graph: fx.Graph) -> None:

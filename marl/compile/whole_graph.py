@@ -29,6 +29,8 @@ class WholeGraph:
 
     def check(self) -> None:
         """Raise `Miscompiled` if it differs from its parts, launched one by one."""
+        if not all(part.program.repeats_exactly for part in self._parts):
+            return  # Two runs would drift apart over the gradient steps. Each part is still checked.
         try:
             with self._compiler.stopwatch("checking"), self._compiler.inlining():
                 verify_same(self.replay, self._function, self._written(), self._compiler.device)

@@ -76,7 +76,7 @@ class Zipf:
         picks = self._ends.new_zeros(len(rng), 0)
         for _ in range(self._n):
             # A point on the line of weights with the earlier picks cut out, moved back to the whole line.
-            earlier = picks.sort(-1).values
+            earlier = picks.sort(dim=-1, stable=True).values
             gaps = self._weights[earlier]
             point = rng.integers(self._ends[-1] - gaps.sum(-1, keepdim=True), 1)
             point = point + (gaps * (point >= self._ends[earlier] - gaps.cumsum(-1))).sum(-1, keepdim=True)

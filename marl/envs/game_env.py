@@ -106,7 +106,8 @@ class GameEnv(EnvBase):
         if not isinstance(step, Step):
             raise UserError(f"step must return marl.Step(state, reward, terminated), got {type(step).__name__}.")
         self._require_same_layout(step.state)
-        self.state, self._t = dict(step.state), self._t + 1
+        # Copies, or an update in place could reach two entries, as it does not in a resumed or a compiled run.
+        self.state, self._t = {name: x.clone() for name, x in step.state.items()}, self._t + 1
         terminated = self._never | step.terminated if isinstance(step.terminated, bool) else step.terminated
         _require("terminated", terminated, self._never.shape, torch.bool)
         limit = self.game.max_steps

@@ -75,7 +75,7 @@ class Foraging(Game):
         cells = rng.distinct(self.size**2, self.n_players)
         players = torch.stack([cells // self.size, cells % self.size], -1)
         levels = 1 + rng.integers(MAX_LEVEL, self.n_players)
-        highest = levels.sort(-1).values[:, :CREW].sum(-1, keepdim=True)
+        highest = levels.sort(dim=-1, stable=True).values[:, :CREW].sum(-1, keepdim=True)
         food_levels = highest.repeat(1, self.n_foods) if self.coop else 1 + rng.integers(highest, self.n_foods)
         return {
             "players": players,
@@ -143,7 +143,7 @@ class Foraging(Game):
             count = free.cumsum(-1)
             picks.append((count <= rng.integers(count[:, -1:], 1)).sum(-1))
             free = free & self.far_enough[picks[-1]]
-        return self.inner_cells[torch.stack(picks, -1).sort(-1).values]
+        return self.inner_cells[torch.stack(picks, -1).sort(dim=-1, stable=True).values]
 
     def _index(self, cells: Tensor) -> Tensor:
         """Of cells `[..., 2]`, in reading order."""

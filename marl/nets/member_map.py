@@ -1,5 +1,6 @@
 """Call a function that is written for one seed for every member of a stack."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -36,7 +37,9 @@ class MemberMap:
             result[:] = tree_flatten(function(*tree_unflatten(_with_tensors(leaves, own), structure)))
             return [x for x in result[0] if isinstance(x, Tensor)]
 
-        outputs = self._map(one, tensors)
+        # vmap has no rule for the fused kernels of attention, and CUDA's return tensors on the host.
+        with sdpa_kernel(SDPBackend.MATH) if tensors[0].is_cuda or len(tensors[0]) > 1 else contextlib.nullcontext():
+            outputs = self._map(one, tensors)
         return tree_unflatten(_with_tensors(result[0], outputs), result[1])
 
     def _map(self, one: Callable[..., list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
@@ -45,8 +48,7 @@ class MemberMap:
         cause = None
         if self.vectorised and not torch.compiler.is_exporting():
             try:
-                with sdpa_kernel(SDPBackend.MATH):  # vmap has no rule for the fused kernels.
-                    return list(torch.vmap(one)(*tensors))
+                return list(torch.vmap(one)(*tensors))
             except (RuntimeError, TypeError, ValueError) as error:
                 if "randomness error mode" in str(error):
                     raise UserError(

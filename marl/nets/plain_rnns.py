@@ -49,7 +49,10 @@ def _joined(state: Any) -> Any:
 
 
 def _parted(layer: Any, state: Tensor) -> Any:
-    return state.chunk(2, -1) if isinstance(layer, nn.LSTM | nn.LSTMCell) else state
+    if not isinstance(layer, nn.LSTM | nn.LSTMCell):
+        return state
+    # Torch's own can be viewed in any shape, and updated in place.
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in state.chunk(2, -1))
 
 
 class _Cell:

@@ -119,6 +119,9 @@ class Iteration:
             return False
         if acting in self.graphs:
             self.graphs[acting].watch()
+        else:  # A part that gave up while it was being recorded would leave its eager code in the graph.
+            for part in compiler.parts:
+                part.is_compiled()
         if compiler.eager or compiler.plain:
             self.graphs.clear()
             return False

@@ -185,6 +185,11 @@ class Optimiser:
     def differentiate(self, loss: Tensor) -> None:
         """Set `gradients` to those of each seed's `loss[stack]`."""
         weights = [weight for part in self._parts.values() for weight in part.parameters]
+        if not all(weight.requires_grad for weight in weights):
+            raise UserError(
+                "A weight has lost `requires_grad` during training. Freeze it in the network's __init__, or stop a "
+                "whole group with a schedule of groups.NAME.algo.lr."
+            )
         found = iter(torch.autograd.grad(loss.sum(), weights, materialize_grads=True))
         for part in self._parts.values():
             part.gradient.copy_(torch.cat([next(found).reshape(len(loss), -1) for _ in part.parameters], 1))

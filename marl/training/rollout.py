@@ -219,11 +219,14 @@ class CompiledRollout(GameRollout):
         trial = Trial(self._whole_episodes, by_env=True)
         play = functools.partial(self._carry_round, acting, self.policy.act)
         part = self._compiler.compile("rollout", play, [self._clock], trial, self._lead[1], self._rounds, acting=True)
-        if part.is_compiled():
-            with Journal() as journal:
-                self._carried.copies()[0].restart()
-            if journal.written:  # Eager code calls it only when an episode has ended.
-                self._compiler.give_up("rollout", NotCompiled("its `reset` changes a tensor that the game holds"))
+        # Eager code calls these less often.
+        for call, name in ((GameEnv.restart, "`reset`"), (GameEnv.observe, "`observe`, or a method like it,")):
+            if part.is_compiled():
+                env, _ = self._carried.copies()
+                with Journal() as journal:
+                    call(env)
+                if journal.written:
+                    self._compiler.give_up("rollout", NotCompiled(f"its {name} changes a tensor in place"))
         if part.is_compiled():
             with part.undone(), _no_global_draws(self.env.device):
                 counted, start = self.policy_seconds, time.perf_counter()

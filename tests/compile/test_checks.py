@@ -214,7 +214,7 @@ class OutOfRange(Coins):
         return marl.Step(step.state, marks[:, 0].float())
 
     def prepare(self, device, split):
-        self.steps = torch.zeros((), dtype=torch.int64)
+        self.steps = torch.zeros((), dtype=torch.int64, device=device)
 
 
 @pytest.mark.slow

@@ -1,8 +1,11 @@
 """CUDA graphs give the eager result, or say why there is none. Without a GPU, a replay runs the recorded trace."""
 
+import contextlib
 import gc
 import itertools
 import time
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import marl
 from experiments.gpu import graphs
 from marl.algorithms.ppo import MAPPO, PPOLearner
-from marl.compile.capturing import Graph
+from marl.compile.capturing import Graph, Recorder
 from marl.compile.compiler import Compiler
 from marl.compile.errors import NotCompiled
 from marl.compile.simplifying import simplified
@@ -144,6 +147,16 @@ def test_a_graph_keeps_the_constants_that_it_reads(device):
     gc.collect()
     spoilt = [torch.full((3,), torch.nan, device=device) for _ in range(100)]
     assert replayed.is_compiled() and replayed(x)[0].equal(function(x)[0]) and spoilt
+
+
+def test_no_graph_of_a_run_is_destroyed_before_the_others(monkeypatch):
+    cuda, graphs = mock.MagicMock(), weakref.WeakSet()
+    cuda.CUDAGraph = lambda: graphs.add(graph := type("Graph", (), {"replay": None})()) or graph
+    cuda.graph = lambda *_, **__: contextlib.nullcontext()
+    monkeypatch.setattr(torch, "cuda", cuda)
+    recorder = Recorder(torch.device("cpu"))
+    recorder(list), recorder(list)
+    assert len(graphs) == 2
 
 
 def test_a_freed_constant_is_noticed_by_the_stand_in():

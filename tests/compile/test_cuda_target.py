@@ -48,7 +48,7 @@ def test_every_job_gives_the_eager_result(brief, name, device, monkeypatch):
     config |= {"frames": 4 * frames, "device": device, "precision": "fp32"}
     fused, eager = (first(brief(**config, compile=x)) for x in ("auto", False))
     assert fused.summary["compile"] and "plain_parts" not in fused.summary
-    assert list(fused.summary["eager_parts"]) == ["rollout"] * (name == "pointing")
+    assert list(fused.summary["eager_parts"]) == ["rollout"] * (name == "pointing" and device == "cpu")
     assert fused.metrics[-2] == pytest.approx(eager.metrics[-2], rel=1e-2, abs=1e-4)
 
 
@@ -96,11 +96,15 @@ def test_an_index_out_of_range_is_an_error(brief, device):
 
 
 class ScheduledLater(Scheduled):
+    change = 0
+
     def before_collecting(self, frames):
-        self.decay = 1.0 if frames < 128 else 0.9
+        self.decay = 1.0 if frames < self.change else 0.9
 
 
-def test_a_python_value_that_changes_ends_the_whole_graph(brief, device):
+@pytest.mark.parametrize("frames", [64, 128], ids=["as it is recorded", "later"])
+def test_a_python_value_that_changes_ends_the_whole_graph(brief, device, monkeypatch, frames):
+    monkeypatch.setattr(ScheduledLater, "change", frames)
     fused, eager = (
         brief(probes.Constant(max_steps=2), Own(learner=ScheduledLater), device=device, frames=224, compile=x)
         for x in ("auto", False)

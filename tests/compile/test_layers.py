@@ -26,6 +26,7 @@ from tests.support.shortcuts import assert_identical_runs
 
 needs_compiler = pytest.mark.skipif(bool(toolchain.missing_compiler()), reason="needs a C++ compiler")
 MLPS = [(1, 1, (1, 1, 1)), (3, 7, (5, 17, 3)), (2, 203, (18, 64, 64, 5)), (1, 311, (70, 33, 16, 100, 32))]
+MLPS += [(1, 300, (12, 64, 32)), (2, 300, (51, 64, 2))]
 RECURRENCES = [(1, 1, 1, 1, 1), (3, 7, 3, 2, 9), (2, 53, 4, 1, 64), (1, 10, 2, 3, 23)]
 
 
@@ -73,7 +74,8 @@ def assert_right(function, module, *inputs, target=CPU, device="cpu", expected=N
 def assert_all_right(target=CPU, device="cpu"):
     check = functools.partial(assert_right, target=target, device=device)
     for members, rows, sizes in MLPS:
-        for activation in ("relu", "tanh"):
+        # TF32 flips a few ReLUs, which changes their gradients whole. Their code is the same in fp32.
+        for activation in ("tanh",) if target.tf32 else ("relu", "tanh"):
             network, x = layer(MLP, members, sizes, activation), normal(members, rows, sizes[0])
             fits = not target.gpu or len(sizes) < 5
             check(MLP.forward, network, x, expected=["mlp", "mlp_backward"] if fits else None)
@@ -128,6 +130,12 @@ def test_so_they_are_in_tritons_interpreter(monkeypatch):
 def interpret():
     marl.compile.layers.FEW_ROWS, SimulatedGpu.interpreted = 0, True
     assert_all_right(SIMULATED)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_so_they_are_in_simulated_tf32(at_any_size):
+    assert_all_right(Target(gpu=True, rows=8, tf32=True))
 
 
 @pytest.mark.cuda
@@ -225,6 +233,12 @@ def test_the_kernels_run_under_vmap_and_give_second_derivatives():
 
 
 @needs_compiler
+def test_an_lstms_states_can_be_viewed_and_updated_in_place_as_torchs_can():
+    plain, x = use_plain_rnns(copy.deepcopy(theirs := nn.LSTM(3, 4))), normal(2, 5, 3)
+    results = [[state.relu_().view(-1) for state in lstm(x)[1]] for lstm in (plain, theirs)]
+    torch.testing.assert_close(*results)
+
+
 def test_nan_passes_through():
     network, x = layer(MLP, 1, (4, 8, 2), "relu"), torch.tensor([[0, 1, 2, torch.nan], [0, 1, 2, 3]])
     assert compiled(lambda x: [network(x)], x)(x)[0].isnan().any(1).tolist() == [True, False]

@@ -91,9 +91,14 @@ def test_reductions_along_any_dimensions(assert_same, shape):
     assert_same(function, normal(*shape), rtol=1e-4, atol=1e-4)
 
 
-def test_a_long_sum_loses_no_more_than_torchs(assert_same):
-    x = torch.full((2**21, 2), 0.1)
+@pytest.mark.parametrize("rows", [4096, 2**21])
+def test_a_long_sum_loses_no_more_than_torchs(assert_same, rows):
+    x = torch.full((rows, 2), 0.1)
     assert_same(lambda x: [x.sum(), x.sum(0)], x, rtol=1e-6)
+
+
+def test_ties_of_a_sort_that_need_not_be_stable_fall_as_in_torch(assert_same):
+    assert_same(lambda x: [x.argsort(), x[:, :16].argsort()], torch.zeros(2, 20), in_torch=["sort"])
 
 
 @pytest.mark.slow
@@ -183,12 +188,12 @@ def test_rearrangements_and_searches_are_loops(assert_same):
             x.flip(0, 2),
             x.roll((1, -7), (1, 2)),
             *tied.sort(dim=1, stable=True),
-            *i.sort(descending=True),
+            *i.sort(descending=True, stable=True),
             *x.max(1),
         ]
         results += [
             *tied.sort(dim=2, descending=True, stable=True),
-            torch.searchsorted(i.sort().values, i - 1),
+            torch.searchsorted(i.sort(stable=True).values, i - 1),
             x.tril(1),
         ]
         results += [functional.pad(x, (2, -1, -1, 0)), x.var(1), x.std(), (x > 0).any(), (x[:0] > 0).all(), x.sin()]
@@ -264,6 +269,8 @@ def test_what_a_copy_would_get_wrong_is_refused(compiled):
         compiled(lambda x: [kept.add_(1) * x], kept[:])
     with pytest.raises(NotCompiled, match="as another dtype"):
         compiled(lambda x: [x[::2].view(torch.int32).add_(1)], kept)
+    with pytest.raises(NotCompiled, match="conjugate"):
+        compiled(lambda x: [torch.complex(x, x).conj().imag * 1], kept)
 
 
 FAULTY = {

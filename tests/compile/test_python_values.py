@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchrl.data import Categorical, Unbounded
 
 import marl
 from marl.compile.compiler import Compiler
@@ -140,6 +141,88 @@ def test_a_value_that_is_changed_from_outside_is_followed_from_the_next_call(nam
     CHANGES[name](holder)
     assert part(x)[0].equal(function(x)[0]) and part(x)[0][0] != -0.5
     assert f"it depends on {name}," in compiler.eager["part"]
+
+
+class Derived(Holder):
+    def pay(self, x):
+        return x
+
+
+def doubled(x):
+    return 2 * x
+
+
+FURTHER_CHANGES = {
+    "computed name": (lambda h, x: x * getattr(h, "SCALE".lower()), lambda h: setattr(h, "scale", 2.0)),
+    "subclass": (lambda h, x: x + h.calls, lambda h: setattr(type(h), "calls", 3)),
+    "method of the class": (lambda h, x: h.pay(x) + 1, lambda h: setattr(type(h), "pay", staticmethod(doubled))),
+    "method of the object": (lambda h, x: h.pay(x) + 1, lambda h: setattr(h, "pay", doubled)),
+    "hook": (lambda h, x: h.layer(x), lambda h: h.layer.register_forward_hook(lambda *both: 2 * both[-1])),
+    "data": (lambda h, x: x + h.total, lambda h: setattr(h.total, "data", torch.ones(()))),
+}
+
+
+@pytest.mark.parametrize("name", FURTHER_CHANGES)
+def test_so_are_methods_hooks_and_names_that_are_worked_out(name, interpreted):
+    function, change = FURTHER_CHANGES[name]
+    holder, x, Holder.calls = type("Own", (Derived,), {})(), torch.ones(2), 0
+    part, _ = compile(lambda x: [function(holder, x)], x)
+    before = part(x)[0].clone()
+    assert part.is_compiled()
+    change(holder)
+    assert part(x)[0].equal(function(holder, x)) and not part(x)[0].equal(before)
+
+
+def test_an_assignment_to_data_is_named_and_happens_only_in_real_calls(interpreted):
+    def function(x):
+        average.data = 0.5 * average.data + x
+        return [x * 2]
+
+    average = torch.zeros(2)
+    part, compiler = compile(function, torch.ones(2))
+    part(torch.ones(2))
+    assert average.tolist() == [1, 1] and "average.data = " in compiler.eager["part"]
+
+
+def test_an_open_file_is_no_obstacle(interpreted):
+    with open("log.txt", "w") as file:
+        holder = types.SimpleNamespace(file=file)
+        assert compile(lambda x: [x * 2 if holder.file else x], torch.ones(2))[0].is_compiled()
+
+
+class Counting(marl.Game):
+    form: str = ""
+    max_steps = 4
+
+    def prepare(self, device, split):
+        self.seen = torch.zeros(())
+
+    def specs(self):
+        return {"agent": marl.Agents(Unbounded(1), Categorical(2))}
+
+    def reset(self, rng):
+        return {"x": torch.zeros(len(rng)), "before": torch.zeros(len(rng))}
+
+    def observe(self, state):
+        if self.form == "observe changes the game":
+            self.seen.add_(1)
+        if self.form == "observe changes the state":
+            state["x"].mul_(0.5)
+        return {"agent": state["x"][:, None, None]}
+
+    def step(self, state, actions, rng):
+        x = state["x"].add_(1)
+        return marl.Step({"x": x, "before": x}, x - state["before"] + self.seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["one tensor under two keys", "observe changes the game", "observe changes the state"])
+def test_a_games_updates_in_place_give_the_eager_returns(brief, interpreted, monkeypatch, form):
+    monkeypatch.setattr("marl.launch.execution.STEPS_THAT_PAY", 0)
+    auto, eager = (brief(Counting(form=form), compile=x) for x in ("auto", False))
+    assert auto.metrics[1]["train/return"] == eager.metrics[1]["train/return"]
+    assert ("rollout" in auto.summary["eager_parts"]) == form.startswith("observe")
+    assert form.startswith("observe") or eager.metrics[1]["train/return"] == 4
 
 
 def test_a_cache_that_the_first_call_fills_is_no_obstacle(interpreted):

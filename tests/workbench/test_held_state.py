@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import dataclasses
+import enum
 import functools
 import itertools
 import random
@@ -215,6 +217,107 @@ def test_each_way_to_hold_state_is_restored_and_matters(way):
     restorer.load_state_dict(torch.load("state.pt", weights_only=True), torch.device("cpu"))
     results = [[way(own, x).item() for x in torch.tensor([0.3, 0.9, 0.1])] for own in (holder, resumed, forgetful)]
     assert results[0] == results[1] != results[2]
+
+
+class Phase(enum.Enum):
+    WARM, MAIN = 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    n: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    n: int = 0
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def counting():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    return count
+
+
+def view_of(holder, base):
+    holder.base = base
+    return base[:, 0]
+
+
+FORMS = {
+    "enum": (lambda h: Phase.WARM, lambda h: Phase.MAIN, lambda h: (h.x is Phase.MAIN, Phase.WARM.value)),
+    "other class": (lambda h: nn.ReLU(), lambda h: nn.Tanh(), lambda h: type(h.x)),
+    "frozen": (lambda h: Frozen(), lambda h: Frozen(3), lambda h: h.x),
+    "slots": (lambda h: Slotted(), lambda h: setattr(h.x, "n", 3) or h.x, lambda h: h.x),
+    "frozenset": (lambda h: frozenset(), lambda h: h.x | {1}, lambda h: (type(h.x), h.x)),
+    "range": (lambda h: range(1), lambda h: range(2, 9, 3), lambda h: h.x),
+    "bytearray": (lambda h: bytearray(1), lambda h: bytearray(b"ab"), lambda h: (type(h.x), h.x)),
+    "complex": (lambda h: 0j, lambda h: 0.1 + 2j, lambda h: h.x),
+    "partial": (lambda h: functools.partial(pow, exp=1), lambda h: functools.partial(pow, exp=3), lambda h: h.x(2)),
+    "method": (lambda h: h.check, lambda h: h.on_end, lambda h: h.x.__name__),
+    "closure": (lambda h: counting(), lambda h: h.x() and h.x, lambda h: h.x()),
+    "namedtuple": (lambda h: None, lambda h: Pair(1, 2), lambda h: repr(h.x)),
+    "counter": (lambda h: None, lambda h: collections.Counter(a=2), lambda h: repr(h.x)),
+    "column": (
+        lambda h: view_of(h, torch.zeros(2, 2)),
+        lambda h: h.x.add_(1),
+        lambda h: (h.base.add_(1).tolist(), h.x.tolist()),
+    ),
+    "column that is replaced": (
+        lambda h: view_of(h, torch.zeros(2, 2)),
+        lambda h: h.x + 1,
+        lambda h: (h.base.add_(5).tolist(), h.x.tolist()),
+    ),
+    "column of an array": (
+        lambda h: view_of(h, np.zeros((2, 2))),
+        lambda h: h.x.__iadd__(1),
+        lambda h: (h.base.__iadd__(1).tolist(), h.x.tolist()),
+    ),
+    "large through data": (lambda h: torch.zeros(2**19), lambda h: (h.x.data.add_(1), h.x)[1], lambda h: h.x.sum()),
+}
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_value_comes_back_as_what_it_was(form, rebuilt):
+    first, change, show = FORMS[form]
+    holder, resumed, forgetful = (Callback() for _ in range(3))
+    for each in (holder, resumed, forgetful):
+        each.x = first(each)
+    holdings, restorer = Holdings(holder, rebuilt), Holdings(resumed, rebuilt)
+    holder.x = change(holder)
+    torch.save(holdings.state_dict(), "state.pt")
+    restorer.load_state_dict(torch.load("state.pt", weights_only=True), torch.device("cpu"))
+    assert show(holder) == show(resumed) != show(forgetful)
+    assert Phase.WARM.value == 1
+
+
+def test_attributes_of_the_class_and_deleted_ones_are_restored():
+    def fresh():
+        holder = type("Holder", (), {"calls": 0, "history": []})()
+        holder.warm = True
+        return holder, Holdings(holder, rebuilt=True)
+
+    (holder, holdings), (resumed, restorer) = fresh(), fresh()
+    type(holder).calls += 2
+    holder.history.append(5)
+    del holder.warm
+    restorer.load_state_dict(holdings.state_dict(), torch.device("cpu"))
+    assert (type(resumed).calls, type(resumed).history, vars(resumed)) == (2, [5], {})
+
+
+def test_a_function_that_cannot_be_made_again_is_not_replaced_by_another():
+    holder, resumed = Callback(), Callback()
+    holder.pay, resumed.pay = counting(), abs
+    with pytest.raises(marl.UserError, match=r"Callback\.pay holds a counting.*cannot make again"):
+        resumed.load_state_dict(holder.state_dict())
 
 
 def test_large_data_that_has_not_changed_is_not_saved_beside_what_has():
