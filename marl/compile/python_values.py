@@ -175,7 +175,7 @@ class PythonValues:
         # The methods of these are a library's, whose frames are not looked at.
         is_opaque = _CLOSELY in names and isinstance(x, Mapping | Distribution) and _is_library(kind.__module__)
         if held and (_ANY_NAME in names or is_opaque) and not isinstance(x, nn.Module | TensorDictBase):
-            wanted |= held.keys()
+            wanted |= {name for name, value in held.items() if is_opaque or isinstance(value, _LEAVES)}
         for name in sorted(wanted):
             label, owner = f"{kind.__name__}.{name}", inherited.get(name)
             default = vars(owner).get(name) if owner else None

@@ -21,6 +21,12 @@ def gradient(x, _, mask, __):
     return torch.autograd.grad(x[x > 0].log().sum() + x[mask].sum(), x)[0]
 
 
+def through_another_name(x, _, mask, __):
+    rows = same = x[mask]
+    rows += 1
+    return same.sum()
+
+
 COMPILED = {
     "add to a selection": lambda x, y, mask, i: raised(x, x > 0),
     "copy by an equal mask": lambda x, y, mask, i: assign(x, x > 0, y[x > 0] * 2),
@@ -35,6 +41,8 @@ COMPILED = {
     "a lookup of the selected": lambda x, y, mask, i: assign(x, mask, y[i[mask]]),
     "a division by the selected": lambda x, y, mask, i: assign(i, i != 0, 12 // i[i != 0]),
     "reductions": lambda x, y, mask, i: x[mask].sum() + x[x > 0].mean() + y[mask].sum(0) + (x[mask] > 1).any(),
+    "torch.div": lambda x, y, mask, i: assign(i, i != 0, torch.div(i[i != 0] * 7, i[i != 0], rounding_mode="floor")),
+    "another name of a selection": through_another_name,
     "a gradient": gradient,
 }
 REFUSED = {
