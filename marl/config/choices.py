@@ -15,10 +15,11 @@ from torchrl.envs import EnvBase
 from marl.algorithms.base import Algorithm
 from marl.config import CONF
 from marl.config.catalogue import choices
-from marl.config.targets import IN_MEMORY, add_import_path, describe, import_module, locate
+from marl.config.targets import describe
 from marl.envs.game import Game
 from marl.errors import UserError, unknown
 from marl.nets.models import ModelConfig
+from marl.runs.locating import IN_MEMORY, add_import_path, import_module, locate
 from marl.settings import checked, nameable
 
 GROUPS = ("task", "algo", "model", "logger", "experiment")

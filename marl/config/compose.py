@@ -20,9 +20,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from marl.config.choices import CONF, GROUPS, resolve_choice
 from marl.config.names import NAMES_A_CLASS, resolve_names
-from marl.config.targets import add_import_path, locate
 from marl.errors import UserError, import_extra
 from marl.games.objects import Objects
+from marl.runs.locating import add_import_path, locate
 
 _PLUGINS = {
     "hydra/launcher/joblib": ("hydra_plugins.hydra_joblib_launcher", "sweeps"),

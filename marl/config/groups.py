@@ -17,6 +17,7 @@ from marl.nets.models import ModelConfig, TeamModel
 from marl.nets.own_actor import make_actor
 from marl.nets.policy import Policy
 from marl.randomness import Random
+from marl.runs import locating
 from marl.settings import shown
 from marl.specs.contract import Contract
 
@@ -82,7 +83,7 @@ def model_of(groups: Groups, name: str, model: ModelConfig) -> ModelConfig:
     node |= {key: targets.revive(own[key], f"groups.{name}.{key}") for key in ("network", "critic") if own.get(key)}
     if not node:
         return model
-    kind = targets.locate(node["_target_"]) if isinstance(node.get("_target_"), str) else type(model)
+    kind = locating.locate(node["_target_"]) if isinstance(node.get("_target_"), str) else type(model)
     if not (isinstance(kind, type) and issubclass(kind, ModelConfig)):
         raise UserError(f"{place} must be a model. Give your own nn.Module as groups.{name}.network._target_.")
     inherited = {f.name: getattr(model, f.name) for f in dataclasses.fields(kind) if hasattr(model, f.name)}

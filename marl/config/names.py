@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from marl.config.choices import choice_for, resolve_choice, target_in_file
-from marl.config.targets import IN_MEMORY
 from marl.errors import UserError, unknown
+from marl.runs.locating import IN_MEMORY
 from marl.settings import shown
 
 NAMES_A_CLASS = re.compile(

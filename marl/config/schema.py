@@ -30,6 +30,7 @@ from marl.envs.wrappers import Population, WithChannel, Wrapper
 from marl.errors import UserError
 from marl.nets.models import MLP, ModelConfig
 from marl.notices import log
+from marl.runs import locating
 from marl.runs.borrowed import kept_actors
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Local
@@ -180,7 +181,7 @@ class RunConfig(Settings):
 
     def has_own_code(self) -> bool:
         """Whether it names a class or function from outside this package."""
-        return any(not name.startswith("marl.") for name in targets.targets_in(self.to_dict()))
+        return any(not name.startswith("marl.") for name in locating.targets_in(self.to_dict()))
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "RunConfig":
@@ -202,8 +203,8 @@ class RunConfig(Settings):
         config = targets.options_of(dataclasses.replace(self, task=None))
         config |= {name: targets.options_of(own) for name in _SECTIONS if (own := getattr(self, name))}
         config["task"] = describe_task(self.task)
-        modules = [*targets.targets_in(config), *getattr(self.task, "imports", ())]
-        return config | {"import_path": targets.import_roots(modules)}
+        modules = [*locating.targets_in(config), *getattr(self.task, "imports", ())]
+        return config | {"import_path": locating.import_roots(modules)}
 
 
 _SECTIONS = {"eval": EvalConfig, "checkpoint": CheckpointConfig, "channel": Channel, "population": PopulationConfig}
@@ -261,7 +262,7 @@ def config_for_play(config: Mapping[str, Any]) -> RunConfig:
 def build_section(config: Mapping[str, Any], section: str) -> Any:
     """The task, algorithm, model or logger of a config."""
     for folder in checked("import_path", config.get("import_path", ()), tuple[str, ...]):
-        targets.add_import_path(folder)
+        locating.add_import_path(folder)
     built = targets.build(config.get(section), section)
     if section == "task" and not isinstance(built, Settings):
         built = Factory(build=built)

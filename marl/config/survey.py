@@ -14,10 +14,10 @@ from marl.config import CONF
 from marl.config.catalogue import DESCRIBED, Catalogue, built_in_choices, choices, own_choices, stored_catalogue
 from marl.config.compose import compose
 from marl.config.schema import build_section
-from marl.config.targets import locate
 from marl.envs.game import Game
 from marl.envs.tasks import open_env
 from marl.errors import UserError
+from marl.runs.locating import locate
 from marl.specs.contract import Contract
 
 VARIANTS = {"": [], " (continuous)": ["task.continuous_actions=true"]}

@@ -13,7 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from marl.envs.tasks import Task, source_of
+from marl.errors import UserError
 from marl.runs.folder import Run, replacing
+from marl.runs.imported import is_stale
+from marl.runs.locating import locate, targets_in
 
 SCRIPT = "__main__.py"
 """Stands for the definitions that a run uses of the script that started it."""
@@ -47,6 +51,32 @@ def digest(text: bytes) -> str:
     return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()
 
 
+def sources_of(config: Mapping[str, Any], task: Task) -> Sources:
+    """Find the user's files that a run depends on. Refuse one that was edited after this process imported it.
+
+    Args:
+        config: the run's config, as it is stored.
+        task: the task that was built from it.
+    """
+    task_names, names = [*targets_in(config["task"]), *getattr(task, "imports", ())], list(targets_in(config))
+    values = () if source_of(task).data_record() else strings_in(config["task"])
+    bases = [base.__module__ for name in names for base in getattr(locate(name), "__mro__", ())]
+    sources = find_sources(task_names, names, config["import_path"], values, bases)
+    if stale := [name for name, home in sources.homes.items() if name != SCRIPT and is_stale(Path(home), name)]:
+        raise UserError(
+            f"{', '.join(stale)} was edited after Python imported it, so the file is not the code that would train. "
+            "Restart Python, or use importlib.reload."
+        )
+    return sources
+
+
+def strings_in(node: Any) -> list[str]:
+    """List the strings in a config node, at any depth. Some may name files."""
+    if isinstance(node, Mapping | list | tuple):
+        return [text for item in (node.values() if isinstance(node, Mapping) else node) for text in strings_in(item)]
+    return [os.fspath(node)] if isinstance(node, str | os.PathLike) else []
+
+
 def find_sources(
     task: Sequence[str], others: Sequence[str], roots: Sequence[str], values: Iterable[Any], bases: Iterable[str] = ()
 ) -> Sources:
@@ -68,7 +98,8 @@ def find_sources(
                 if (name := file.as_posix()) not in texts:
                     texts[name], homes[name] = (root / file).read_bytes(), str(root)
                     waiting += _imports(texts[name], ".".join(file.parts[:-1]))
-        of_task = of_task or sorted(texts) * (names is task)
+        if names is task and not of_task:
+            of_task = sorted(texts)
     named = {file.as_posix() for name in {*task, *others, *bases} for _, file in _files(name, folders)}
     defining = sorted(texts.keys() & {SCRIPT, *named})
     return Sources(dict(sorted(texts.items())), of_task, defining, homes, data_digests(values))

@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from marl.config.provenance import sources_of
 from marl.config.schema import RunConfig, bare_task, describe_task
-from marl.config.trust import vouch
 from marl.envs.tasks import source_of
 from marl.errors import UserError
 from marl.evaluation.conditions import require_same_data
@@ -17,7 +15,8 @@ from marl.launch import launch
 from marl.notices import log
 from marl.runs import locks
 from marl.runs.folder import RunFolder
-from marl.runs.sources import differing
+from marl.runs.sources import differing, sources_of
+from marl.runs.trust import vouch
 from marl.specs.spaces import unnest
 
 _MIGRATED = ("task.reader_version", "groups.speaker.network.version", "groups.listener.network.version")
@@ -40,7 +39,7 @@ def complete(config: RunConfig, folder: Path) -> tuple[bool, float]:
     """Returns whether there was anything to train, and the mean of the runs' best validation scores, by `eval.best`."""
     planned = {folder / name: own.to_dict() | {"run_dir": str(folder / name)} for name, own in config.members().items()}
     locks.discard_half_made(folder)
-    found, sources = runs_in(folder), sources_of(config).record()
+    found, sources = runs_in(folder), sources_of(config.to_dict(), config.task).record()
     for run in found:
         _require_same(run, folder, planned)
         if changed := _changed_files(run, config, sources):

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from marl.config.compose import compose
-from marl.config.idle_keys import note_idle_keys
-from marl.config.targets import locate
 from marl.errors import UserError
 from marl.games.matrix import Matrix
 from marl.games.referential import Referential
 from marl.games.spread import Spread
 from marl.games.tsp import TSP
+from marl.launch.idle_keys import note_idle_keys
 from marl.nets.models import GRU, MLP
+from marl.runs.locating import locate
 from tests.support.shortcuts import trainer
 from tests.workbench.networks import StateValue
 

@@ -12,8 +12,8 @@ import yaml
 from marl import TeamModel, UserError
 from marl.config import CONF
 from marl.config.schema import _KINDS, _SECTIONS, RunConfig
-from marl.config.targets import locate
 from marl.launch import launch, lifetime
+from marl.runs.locating import locate
 
 BASE = {
     "task": {"_target_": "marl.games.matrix.Matrix"},

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import marl
-from marl.config import trust
 from marl.games.referential import Referential
+from marl.runs import trust
 from tests.support.shortcuts import assert_identical_runs
 
 GAME = """

@@ -19,7 +19,6 @@ from marl.algorithms.reinforce import Reinforce
 from marl.config.choices import choice_for
 from marl.config.compose import compose
 from marl.config.groups import ACTOR_KEYS, algo_of, model_of
-from marl.config.live_keys import LiveKeys
 from marl.config.schema import RunConfig, bare_task, describe_task
 from marl.config.targets import describe
 from marl.games.lever import Lever
@@ -46,6 +45,7 @@ from marl.nets.team_actor import TeamActor, TeamEncoder
 from marl.notices import log
 from marl.settings import parameters_of
 from marl.specs.contract import Contract
+from marl.training.live_keys import LiveKeys
 
 
 @dataclass

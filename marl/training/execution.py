@@ -16,8 +16,7 @@ class Execution:
     cuda_graphs: bool = False
 
     def __str__(self) -> str:
-        return (
-            "CUDA graphs: true (compile=false turns them off)\n" * self.cuda_graphs
-            + f"Compile: {str(self.compile).lower()} ({self.compile_reason})\n"
-            + f"Precision: {self.precision} ({self.precision_reason})"
-        )
+        lines = ["CUDA graphs: true (compile=false turns them off)"] if self.cuda_graphs else []
+        lines.append(f"Compile: {str(self.compile).lower()} ({self.compile_reason})")
+        lines.append(f"Precision: {self.precision} ({self.precision_reason})")
+        return "\n".join(lines)

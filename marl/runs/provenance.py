@@ -5,7 +5,6 @@ Everything here comes after the trust gate, and touches only names that the gate
 
 import builtins
 import importlib.util
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,25 +14,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from marl.config.schema import RunConfig
-from marl.config.targets import add_import_path, locate, targets_in
-from marl.config.trust import names_of_outside_code
 from marl.envs.adapters.interpreters import RUN_COPY
-from marl.envs.tasks import source_of
 from marl.errors import UserError
 from marl.notices import log
 from marl.runs.folder import Run
 from marl.runs.imported import is_stale
+from marl.runs.locating import add_import_path, targets_in
 from marl.runs.sources import (
     SCRIPT,
-    Sources,
     data_digests,
     digest,
-    find_sources,
     home_of,
     is_plain_name,
     script_definitions,
+    strings_in,
 )
+from marl.runs.trust import names_of_outside_code
 from marl.settings import checked
 from marl.specs.spaces import unnest
 
@@ -41,24 +37,11 @@ _CHANGED = "changed"
 """In place of the fingerprint of a source file that is known to differ."""
 
 
-def sources_of(config: RunConfig) -> Sources:
-    """Find the user's files that a run of this config depends on, and refuse any that this process runs otherwise."""
-    stored = config.to_dict()
-    task, names = [*targets_in(stored["task"]), *getattr(config.task, "imports", ())], list(targets_in(stored))
-    values = () if source_of(config.task).data_record() else _values(stored["task"])
-    bases = [base.__module__ for name in names for base in getattr(locate(name), "__mro__", ())]
-    sources = find_sources(task, names, stored["import_path"], values, bases)
-    if stale := [name for name, home in sources.homes.items() if name != SCRIPT and is_stale(Path(home), name)]:
-        raise UserError(
-            f"{', '.join(stale)} was edited after Python imported it, so the file is not the code that would train. "
-            "Restart Python, or use importlib.reload."
-        )
-    return sources
-
-
 def changes_for_resuming(run: Run, config: Mapping[str, Any]) -> list[str]:
     """Make the run's modules importable from their own folder or else its copy, and name the files that differ."""
-    changed = _changed_data((run.sources or {}).get("data", {}), _values(config["task"])) + _changed_script(run, config)
+    changed = _changed_data((run.sources or {}).get("data", {}), strings_in(config["task"])) + _changed_script(
+        run, config
+    )
     for top, files in _packages(run, config).items():
         home = _home(run, config, top, files) or (run.dir / "source").absolute()
         if top not in sys.modules and home_of(top) != home:
@@ -125,7 +108,7 @@ def require_unchanged_files(task_files: Mapping[str, str], task: Any = None, ins
     if instead and not isinstance(instead, Mapping):
         return
     given = {".".join(map(str, key)).removeprefix("task.") for key in unnest(instead or {}, ())}
-    named = _values([value for key, value in unnest(task or {}, ()).items() if ".".join(map(str, key)) in given])
+    named = strings_in([value for key, value in unnest(task or {}, ()).items() if ".".join(map(str, key)) in given])
     changed = [name for name, fingerprint in task_files.items() if fingerprint == _CHANGED]
     data = {name: fingerprint for name, fingerprint in task_files.items() if name not in changed and name not in named}
     if changed := changed + _changed_data(data, data):
@@ -140,7 +123,7 @@ def _refusal(changed: Sequence[str]) -> str:
 
 
 def rename_modules(node: Any, renamed: Mapping[str, str], names: set[str] | None = None) -> Any:
-    """In a config, the `names`; without those, in a stored contract, the pick masks."""
+    """Rename the modules of the `names` in a config or, without `names`, of the pick masks in a stored contract."""
     if isinstance(node, dict):
         new = {key: rename_modules(x, renamed, names) for key, x in node.items()}
         for key in ("_target_", "_object_", "env", "scenario") if names is not None else ("pick_mask",):
@@ -156,21 +139,24 @@ def _import_path(config: Mapping[str, Any]) -> Sequence[str]:
 
 
 def _packages(run: Run, config: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """The fingerprints of the run's files, by their top-level module. None count if the config names no code."""
+    """Return the fingerprints of the run's files, by their top-level module. None count if the config names no code."""
     found: dict[str, dict[str, str]] = {}
-    for name, own in run.sources["files"].items() if run.sources and names_of_outside_code(config) else ():
+    for name, fingerprint in run.sources["files"].items() if run.sources and names_of_outside_code(config) else ():
         if name != SCRIPT and is_plain_name(name):
-            found.setdefault(name.partition("/")[0].removesuffix(".py"), {})[name] = own
+            found.setdefault(name.partition("/")[0].removesuffix(".py"), {})[name] = fingerprint
     return found
 
 
 def _home(run: Run, config: Mapping[str, Any], top: str, files: Mapping[str, str]) -> Path | None:
-    """Where a module was, where it is if it moved with the run, or where Python finds it: the first that is unchanged,
-    else the first that has it."""
+    """Find the folder of a top-level module of the run.
+
+    It may be where it was, have moved with the run, or be where Python finds it. The first place in which it is
+    unchanged wins, else the first that has it.
+    """
     moved = (run.dir.resolve() / (run.sources or {})["homes"][next(iter(files))]).resolve()
     places = [*map(Path, _import_path(config)), moved, *filter(None, [home_of(top)])]
-    places = [own for own in places if any((own / name).is_file() for name in files)]
-    return next((own for own in places if not _changed(own, files)), next(iter(places), None))
+    places = [place for place in places if any((place / name).is_file() for name in files)]
+    return next((place for place in places if not _changed(place, files)), next(iter(places), None))
 
 
 def _matches(path: Path, fingerprint: str) -> bool:
@@ -187,13 +173,6 @@ def _importable(top: str, files: Mapping[str, str]) -> bool:
     return home is not None and not _changed(home, files) and not any(is_stale(home, name) for name in files)
 
 
-def _values(node: Any) -> list[str]:
-    """List the strings in a config node, at any depth. Some may name files."""
-    if isinstance(node, Mapping | list | tuple):
-        return [text for item in (node.values() if isinstance(node, Mapping) else node) for text in _values(item)]
-    return [os.fspath(node)] if isinstance(node, str | os.PathLike) else []
-
-
 def _changed_data(stored: Mapping[str, str], named: Iterable[str]) -> list[str]:
     now = data_digests(name for name in named if name in stored)
     return [name for name, fingerprint in stored.items() if now.get(name) != fingerprint]
@@ -201,7 +180,7 @@ def _changed_data(stored: Mapping[str, str], named: Iterable[str]) -> list[str]:
 
 def _changed_script(run: Run, config: Mapping[str, Any]) -> list[str]:
     stored = (run.sources or {}).get("files", {}).get(SCRIPT)
-    now = stored and script_definitions(own for own in targets_in(config) if own.startswith("__main__."))
+    now = stored and script_definitions(name for name in targets_in(config) if name.startswith("__main__."))
     return [f"the run's code in {sys.modules['__main__'].__file__}"] if now and digest(now) != stored else []
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from marl.config.groups import algo_of
-from marl.config.live_keys import LiveKeys
 from marl.config.schema import RunConfig
 from marl.errors import UserError, unknown
 from marl.nets.models import GRU, TeamModel
 from marl.nets.policy import Policy
 from marl.notices import log
+from marl.training.live_keys import LiveKeys
 
 
 def require_effect(members: Sequence[RunConfig], live: LiveKeys, policy: Policy) -> None:

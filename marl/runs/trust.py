@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from marl.callback import Callback
-from marl.config.targets import IN_MEMORY, add_import_path, locate
 from marl.data.pretrained import Pretrained
 from marl.envs.adapters.farama import Gymnasium, HostTask
 from marl.envs.adapters.unity import Unity
@@ -17,6 +16,7 @@ from marl.envs.adapters.vmas import VMAS
 from marl.errors import UserError
 from marl.games.signalling import Signalling
 from marl.runs.folder import Run
+from marl.runs.locating import IN_MEMORY, add_import_path, locate
 from marl.settings import Settings, checked
 from marl.specs.contract import Contract
 
@@ -37,7 +37,7 @@ def vouch(run: Path, config: Mapping[str, Any]) -> None:
 
 
 def trusted_config(run: Run, trust_code: bool, contract: Contract | None = None) -> dict[str, Any]:
-    """A run's config, for building from. A checkpoint's `contract` can name code too: its pick masks."""
+    """Return a run's config if its code is trusted. A checkpoint's `contract` can name code too: its pick masks."""
     config = run.config
     if checked("trust_code", trust_code, typing.Literal[True, False]):
         add_import_path(Path.cwd())
@@ -46,7 +46,7 @@ def trusted_config(run: Run, trust_code: bool, contract: Contract | None = None)
     code = [line for line in outside_code(config) if line not in (known or ())]
     if contract and known is None:
         masks = (action.among.pick_mask for _, action in contract.actions() if action.among)
-        code += [f"the checkpoint's pick_mask: {name!r}" for name in masks if name and not _own_mask(name)]
+        code += [f"the checkpoint's pick_mask: {name!r}" for name in masks if name and not _is_shipped_mask(name)]
     if code:
         raise Untrusted(
             f"{run.dir} names code from outside marl, which opening it would run:\n  "
@@ -57,10 +57,11 @@ def trusted_config(run: Run, trust_code: bool, contract: Contract | None = None)
 
 
 def outside_code(config: Mapping[str, Any]) -> list[str]:
-    """A line for each place where the config names code that is not this package's."""
+    """Return a line for each place where the config names code that is not this package's."""
     named = list(_named(config, (), set()))
     # Libraries try to import optional modules, so a folder on the path is enough to run code.
-    named += [(("import_path",), folders)] if (folders := config.get("import_path")) else []
+    if folders := config.get("import_path"):
+        named.append((("import_path",), folders))
     return [f"{repr('.'.join(map(str, key)))[1:-1]}: {name!r}" for key, name in named]
 
 
@@ -73,18 +74,20 @@ def _named(node: Any, key: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[tu
         return
     seen.add(id(node))
     entries: Mapping[Any, Any] = node if isinstance(node, Mapping) else dict(enumerate(node))
-    own = _shipped(entries.get("_target_"))
-    hints = typing.get_type_hints(own) if own and issubclass(own, Settings) else {}
+    shipped = _shipped(entries.get("_target_"))
+    hints = typing.get_type_hints(shipped) if shipped and issubclass(shipped, Settings) else {}
     for name, value in entries.items():
         if name in ("_target_", "_object_"):
             # Only the process that made such a name can look it up, and that imports nothing.
-            harmless = name == "_target_" and (own or (key[-2:] == ("algo", "optimiser") and _of_torch_optim(value)))
+            harmless = name == "_target_" and (
+                shipped or (key[-2:] == ("algo", "optimiser") and _of_torch_optim(value))
+            )
             if not harmless and not (isinstance(value, str) and value.startswith(IN_MEMORY)):
                 yield (*key, name), value
-        elif own and _starts_or_imports(own, name, value):
+        elif shipped and _starts_or_imports(shipped, name, value):
             yield (*key, name), value
-        elif own and isinstance(value, str) and _holds_code(hints.get(name)):
-            bundled = (text for (kind, field), text in _BUNDLED.items() if issubclass(own, kind) and field == name)
+        elif shipped and isinstance(value, str) and _holds_code(hints.get(name)):
+            bundled = (text for (kind, field), text in _BUNDLED.items() if issubclass(shipped, kind) and field == name)
             if not any(re.fullmatch(text, value) for text in bundled):
                 yield (*key, name), value
         else:
@@ -96,7 +99,7 @@ def _shipped(target: Any) -> Any:
 
     Its other classes and its functions do not count: one such as `import_module` is not harmless.
     """
-    found = _own(target)
+    found = _in_this_package(target)
     if not isinstance(found, type):
         return None
     is_method = found.__module__.startswith("marl.methods.") and issubclass(found, Callback | torch.nn.Module)
@@ -116,11 +119,11 @@ def _of_torch_optim(target: Any) -> bool:
     return any(target in (f"torch.optim.{kind.__name__}", f"{kind.__module__}.{kind.__name__}") for kind in kinds)
 
 
-def _own_mask(name: str) -> bool:
-    return getattr(_own(name.replace(":", ".", 1)), "__module__", "").startswith("marl.games.")
+def _is_shipped_mask(name: str) -> bool:
+    return getattr(_in_this_package(name.replace(":", ".", 1)), "__module__", "").startswith("marl.games.")
 
 
-def _own(name: Any) -> Any:
+def _in_this_package(name: Any) -> Any:
     if not isinstance(name, str) or not re.fullmatch(r"marl(\.[a-z]\w*)*\.\w+", name):
         return None
     try:

@@ -11,7 +11,7 @@ import yaml
 
 import marl
 from marl.cli import parser
-from marl.config.trust import outside_code
+from marl.runs.trust import outside_code
 from tests.support.picking import TINY
 
 SMALL = "frames=32 num_envs=4 algo.steps=8 eval.episodes=8 device=cpu progress=false model.hidden=[8]"
@@ -72,8 +72,8 @@ def test_every_command_that_opens_a_run_refuses_outside_code_until_it_is_trusted
         ({"_target_": "marl_theirs.Game"}, "_target_: 'marl_theirs.Game'"),
         ({"_target_": "__main__.Game"}, "_target_: '__main__.Game'"),
         ({"_target_": "marl.__main__.main"}, "_target_: 'marl.__main__.main'"),
-        ({"_target_": "marl.config.targets.Path"}, "_target_: 'marl.config.targets.Path'"),
-        ({"_target_": "marl.config.targets.import_module"}, "_target_: 'marl.config.targets.import_module'"),
+        ({"_target_": "marl.runs.locating.Path"}, "_target_: 'marl.runs.locating.Path'"),
+        ({"_target_": "marl.runs.locating.import_module"}, "_target_: 'marl.runs.locating.import_module'"),
         ({"_target_": "marl.nets.models.MLP", "encoder": {"_target_": "a.B"}}, "encoder._target_: 'a.B'"),
         ({"_target_": POINTING, "instances": {"_object_": "a.b"}}, "instances._object_: 'a.b'"),
         ({"_target_": POINTING, "instances": "a.draw"}, "instances: 'a.draw'"),
@@ -108,12 +108,12 @@ def test_each_way_to_name_code_is_listed(node, line):
 
 
 def test_the_gate_knows_every_place_that_imports_by_name():
-    """A new one needs a rule in `config/trust.py`, unless its names never come from a run."""
+    """A new one needs a rule in `runs/trust.py`, unless its names never come from a run."""
     package, pattern = Path(marl.__file__).parent, r"import_module\(|resolve_name\(|runpy|__import__|\bexec\("
     assert {str(p.relative_to(package)) for p in package.rglob("*.py") if re.search(pattern, p.read_text())} == {
-        *("__init__.py", "cli/__init__.py", "errors.py", "config/choices.py", "config/targets.py"),
+        *("__init__.py", "cli/__init__.py", "errors.py", "config/choices.py", "runs/locating.py"),
         *("envs/adapters/portable/builders.py", "envs/adapters/vmas.py", "specs/picks.py", "games/rewards.py"),
-        *("nets/models.py", "config/provenance.py", "games/signalling.py", "compile/cuda/layer_kernels.py"),
+        *("nets/models.py", "runs/provenance.py", "games/signalling.py", "compile/cuda/layer_kernels.py"),
     }
 
 
