@@ -1,8 +1,8 @@
-"""Write the generated tables: marl/config/catalogue.json, for `marl list`, and the first one of docs/results.md.
+"""Write the generated tables: marl/cli/catalogue.json, for `marl list`, and the first one of docs/results.md.
 
-    python experiments/tables.py
+    python -m experiments.tables
 
-Run it after adding or changing a built-in task, algorithm or model, or a row of marl/config/measured.csv.
+Run it after adding or changing a built-in task, algorithm or model, or a row of experiments/measured.csv.
 """
 
 import dataclasses
@@ -10,12 +10,19 @@ import json
 import re
 from pathlib import Path
 
-from marl.config import catalogue
-from marl.config.measured import VERDICTS, Measurement, measurements
-from marl.config.survey import built_in_catalogue
+from experiments.measured import VERDICTS, Measurement, measurements, verdicts
+from marl.cli import survey
+from marl.cli.listing import CATALOGUE, Catalogue
+from marl.config import built_in_choices
 
 PAGE = Path(__file__).parent.parent / "docs/results.md"
 COLUMNS = ["Task", "Algorithm", "Verdict", "Score", "Random", "Muted", "Shuffled", "Frames", "Seconds", "Note"]
+
+
+def built_in_catalogue() -> Catalogue:
+    groups = ("task", "algo", "model", "logger")
+    summaries = {group: survey.summaries(group, built_in_choices(group)) for group in groups}
+    return Catalogue(summaries, survey.refusals(built_in_choices("task"), built_in_choices("algo")), verdicts())
 
 
 def cells(row: Measurement) -> list[str]:
@@ -33,7 +40,7 @@ def cells(row: Measurement) -> list[str]:
     ]
 
 
-def table(known: catalogue.Catalogue) -> str:
+def table(known: Catalogue) -> str:
     lines, rows = [COLUMNS], measurements()
     for task in known.summaries["task"]:
         own = [row for row in rows if row.task == task]
@@ -48,12 +55,12 @@ def table(known: catalogue.Catalogue) -> str:
     return header + "|---" * len(COLUMNS) + "|\n" + "".join(rest)
 
 
-def page(known: catalogue.Catalogue) -> str:
+def page(known: Catalogue) -> str:
     """The manual's page, with its first table made anew."""
     return re.sub(r"(?m)(^\|.*\n)+", lambda _: table(known), PAGE.read_text(encoding="utf-8"), count=1)
 
 
 if __name__ == "__main__":
     known = built_in_catalogue()
-    catalogue.FILE.write_text(json.dumps(dataclasses.asdict(known), indent=1) + "\n", encoding="utf-8")
+    CATALOGUE.write_text(json.dumps(dataclasses.asdict(known), indent=1) + "\n", encoding="utf-8")
     PAGE.write_text(page(known), encoding="utf-8")

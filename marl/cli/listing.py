@@ -1,26 +1,63 @@
 """`marl list`. It imports torch only if the user's own `conf/` has choices to describe."""
 
+import dataclasses
+import json
 from argparse import Namespace
+from pathlib import Path
 
-from marl.config.catalogue import DESCRIBED, Catalogue, choices, own_choices, stored_catalogue
-from marl.config.measured import VERDICTS, in_words, measurements
+from marl.config import built_in_choices, users_choices
+
+CATALOGUE = Path(__file__).with_name("catalogue.json")
+"""What there is to say about the built-in choices. `experiments/tables.py` writes it."""
+
+
+@dataclasses.dataclass
+class Catalogue:
+    """What `marl list` says of the choices.
+
+    Attributes:
+        summaries: by group and choice, the first line of its docstring.
+        refusals: for each game, the algorithms that cannot train it, with the reasons. Games that can have continuous
+            actions get a second entry. What other tasks allow depends on the env.
+        verdicts: for each task that was measured, which algorithms learn it, in words.
+    """
+
+    summaries: dict[str, dict[str, str]]
+    refusals: dict[str, dict[str, str]]
+    verdicts: dict[str, str]
+
+
+def stored_catalogue() -> Catalogue:
+    return Catalogue(**json.loads(CATALOGUE.read_text(encoding="utf-8")))
 
 
 def run_list(arguments: Namespace) -> None:
-    if any(map(own_choices, DESCRIBED)):
-        from marl.config.survey import with_own_choices
-
-        catalogue = with_own_choices()
-    else:
-        catalogue = stored_catalogue()
+    catalogue = stored_catalogue()
+    if any(map(users_choices, catalogue.summaries)):
+        _add_users_choices(catalogue)
     for group, summaries in catalogue.summaries.items():
         print(f"{group}=")
         for name, summary in summaries.items():
             print(f"  {name:17} {summary}")
-    if presets := choices("experiment"):
+    if presets := sorted({*built_in_choices("experiment"), *users_choices("experiment")}):
         print(f"experiment=\n  {', '.join(presets)}")
     _print_combinations(catalogue)
-    _print_verdicts()
+    print("\nMeasured with the shipped defaults (docs/results.md has the scores). Other pairs may or may not learn:")
+    for task, verdict in catalogue.verdicts.items():
+        print(f"  {task:16}  {verdict}")
+
+
+def _add_users_choices(catalogue: Catalogue) -> None:
+    from marl.cli import survey
+
+    for group, built_in in catalogue.summaries.items():
+        catalogue.summaries[group] = dict(sorted((built_in | survey.summaries(group, users_choices(group))).items()))
+    if algos := users_choices("algo"):
+        for game, refused in survey.refusals(built_in_choices("task"), algos).items():
+            catalogue.refusals[game] |= refused
+    if tasks := users_choices("task"):
+        others = {game: refused for game, refused in catalogue.refusals.items() if game.partition(" (")[0] not in tasks}
+        catalogue.refusals = dict(sorted((others | survey.refusals(tasks, list(catalogue.summaries["algo"]))).items()))
 
 
 def _print_combinations(catalogue: Catalogue) -> None:
@@ -35,14 +72,3 @@ def _print_combinations(catalogue: Catalogue) -> None:
         examples.setdefault(reason.partition(",")[0], (reason, set()))[1].add(algo)
     for reason, refusing in examples.values():
         print(f"  {', '.join(sorted(refusing))}: {reason}")
-
-
-def _print_verdicts() -> None:
-    print("\nMeasured with the shipped defaults (docs/results.md has the scores). Other pairs may or may not learn:")
-    rows = sorted(measurements(), key=lambda row: row.task)
-    for setting in dict.fromkeys(row.setting for row in rows):
-        found = {
-            words: in_words(row for row in rows if (row.setting, row.verdict) == (setting, verdict))
-            for verdict, words in VERDICTS.items()
-        }
-        print(f"  {setting:16}  " + "; ".join(f"{words}: {algos}" for words, algos in found.items() if algos))

@@ -13,8 +13,7 @@ from pydantic import AfterValidator
 from torchrl.envs import EnvBase
 
 from marl.algorithms.base import Algorithm
-from marl.config import CONF
-from marl.config.catalogue import choices
+from marl.config import CONF, built_in_choices, users_choices
 from marl.config.targets import describe
 from marl.envs.game import Game
 from marl.errors import UserError, unknown
@@ -25,6 +24,10 @@ from marl.settings import checked, nameable
 GROUPS = ("task", "algo", "model", "logger", "experiment")
 _OWN = "own__"
 _BASES: dict[str, tuple[type, ...]] = {"task": (Game, EnvBase), "algo": (Algorithm,), "model": (ModelConfig,)}
+
+
+def choices(group: str) -> list[str]:
+    return sorted({*built_in_choices(group), *users_choices(group)})
 
 
 def resolve_choice(group: str, name: str) -> str:

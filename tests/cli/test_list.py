@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from marl.config.catalogue import stored_catalogue
-from marl.config.survey import built_in_catalogue
+from experiments.tables import built_in_catalogue
+from marl.cli.listing import stored_catalogue
 
 
 def grid(out):
@@ -19,7 +19,7 @@ def grid(out):
 
 @pytest.mark.slow
 def test_the_stored_catalogue_is_that_of_the_code():
-    assert stored_catalogue() == built_in_catalogue(), "Run: python experiments/tables.py"
+    assert stored_catalogue() == built_in_catalogue(), "Run: python -m experiments.tables"
 
 
 def test_list_loads_nothing_heavy_even_beside_experiments_of_ones_own():

@@ -3,14 +3,20 @@
 import pytest
 
 from experiments import figures, tables
-from marl.config.catalogue import stored_catalogue
+from experiments.measured import VERDICTS, measurements, verdicts
+from marl.cli.listing import stored_catalogue
 from marl.config.compose import compose
-from marl.config.measured import VERDICTS, measurements
 from marl.config.schema import RunConfig
 
 
 def test_the_manuals_table_is_that_of_the_file():
-    assert tables.PAGE.read_text(encoding="utf-8") == tables.page(stored_catalogue()), "Run experiments/tables.py"
+    assert tables.PAGE.read_text(encoding="utf-8") == tables.page(stored_catalogue()), (
+        "Run: python -m experiments.tables"
+    )
+
+
+def test_the_verdicts_that_marl_lists_are_those_of_the_file():
+    assert stored_catalogue().verdicts == verdicts(), "Run: python -m experiments.tables"
 
 
 def test_every_game_has_an_algorithm_that_learns_it_at_least_in_part():

@@ -1,4 +1,4 @@
-"""Works out the catalogue, by importing each choice and opening each game."""
+"""Work out what `marl list` says, by importing each choice and opening each game."""
 
 import contextlib
 import functools
@@ -11,7 +11,6 @@ import yaml
 
 from marl.algorithms.base import Algorithm, refusal_of
 from marl.config import CONF
-from marl.config.catalogue import DESCRIBED, Catalogue, built_in_choices, choices, own_choices, stored_catalogue
 from marl.config.compose import compose
 from marl.config.schema import build_section
 from marl.envs.game import Game
@@ -23,24 +22,9 @@ from marl.specs.contract import Contract
 VARIANTS = {"": [], " (continuous)": ["task.continuous_actions=true"]}
 
 
-def built_in_catalogue() -> Catalogue:
-    summaries = {group: {name: _summary(group, name) for name in built_in_choices(group)} for group in DESCRIBED}
-    return Catalogue(summaries, _refusals(built_in_choices("task"), built_in_choices("algo")))
-
-
-def with_own_choices() -> Catalogue:
-    """The stored catalogue, and what the user's `conf/` adds to it."""
-    catalogue = stored_catalogue()
-    for group, known in catalogue.summaries.items():
-        own = {name: _summary(group, name) for name in own_choices(group)}
-        catalogue.summaries[group] = dict(sorted((known | own).items()))
-    if algos := own_choices("algo"):
-        for game, refused in _refusals(built_in_choices("task"), algos).items():
-            catalogue.refusals[game] |= refused
-    if tasks := own_choices("task"):
-        others = {game: own for game, own in catalogue.refusals.items() if game.partition(" (")[0] not in tasks}
-        catalogue.refusals = dict(sorted((others | _refusals(tasks, choices("algo"))).items()))
-    return catalogue
+def summaries(group: str, names: Sequence[str]) -> dict[str, str]:
+    """Return the first line of each choice's docstring, or why it cannot be used."""
+    return {name: _summary(group, name) for name in names}
 
 
 def _summary(group: str, name: str) -> str:
@@ -51,7 +35,9 @@ def _summary(group: str, name: str) -> str:
     return text.partition("\n")[0]
 
 
-def _refusals(tasks: Sequence[str], algos: Sequence[str]) -> dict[str, dict[str, str]]:
+def refusals(tasks: Sequence[str], algos: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Return for each game the algorithms that cannot train it, with their reasons."""
+
     @functools.cache
     def built(algo: str) -> Algorithm | None:
         with contextlib.suppress(UserError):
@@ -76,7 +62,7 @@ def _refusals(tasks: Sequence[str], algos: Sequence[str]) -> dict[str, dict[str,
 
 
 def _contract(overrides: list[str]) -> Contract | None:
-    """None if the task is no game, or needs other keys."""
+    """Return the contract of a game, or None if the task is no game or needs other keys."""
     with contextlib.suppress(UserError):
         task: Any = build_section(compose(overrides), "task")
         if isinstance(task, Game):

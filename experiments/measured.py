@@ -1,8 +1,7 @@
-"""Which algorithms were measured to learn which tasks. The figures are in `measured.csv`. This imports no torch."""
+"""Which algorithms were measured to learn which tasks. The figures are in `measured.csv`."""
 
 import csv
 import dataclasses
-from collections.abc import Iterable
 from pathlib import Path
 
 FILE = Path(__file__).with_suffix(".csv")
@@ -53,6 +52,14 @@ def measurements() -> list[Measurement]:
         return [Measurement(**row) for row in csv.DictReader(file)]
 
 
-def in_words(rows: Iterable[Measurement]) -> str:
-    """Such as "mappo, dial with model=gru"."""
-    return ", ".join(dict.fromkeys(row.algo + f" with model={row.model}" * (row.model != "mlp") for row in rows))
+def verdicts() -> dict[str, str]:
+    """Return a line for each task and its overrides, such as "learns: mappo, dial with model=gru"."""
+    rows, lines = sorted(measurements(), key=lambda row: row.task), {}
+    for setting in dict.fromkeys(row.setting for row in rows):
+        clauses = []
+        for verdict, words in VERDICTS.items():
+            if found := [row for row in rows if (row.setting, row.verdict) == (setting, verdict)]:
+                names = [row.algo if row.model == "mlp" else f"{row.algo} with model={row.model}" for row in found]
+                clauses.append(f"{words}: {', '.join(dict.fromkeys(names))}")
+        lines[setting] = "; ".join(clauses)
+    return lines
