@@ -1,24 +1,23 @@
 """The Python interface. Keyword arguments are the config keys of the command line."""
 
 import copy
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from torchrl.envs import EnvBase
 
-from marl.algorithms.base import Algorithm, refusal_of
+from marl.algorithms.base import refusal_of
 from marl.algorithms.plain_networks import stacked_learner
 from marl.algorithms.standalone import StandaloneLoss
 from marl.checking.check import run_checks
 from marl.config.choices import GROUPS, choice_for
 from marl.config.compose import compose, preset_for
-from marl.config.names import NAMES_A_CLASS, resolve_names
+from marl.config.names import resolve_names
+from marl.config.overrides import as_given, with_override
 from marl.config.policies import describe_start, policy_of, take_statistics, warm_start
 from marl.config.schedules import checked_schedules
 from marl.config.schema import RunConfig, Seed, build_section, describe_task, wrap_task
-from marl.config.targets import describe
 from marl.devices.choice import choose_device
 from marl.envs.game import Game, Split
 from marl.envs.guard import GuardMode
@@ -39,16 +38,10 @@ from marl.settings import Count, checked
 from marl.specs.contract import Contract
 
 Path = str | os.PathLike[str]
-_OF_THE_LOOP: tuple[str, ...] = (
-    "lr",
-    "critic_lr",
-    "max_grad_norm",
-    "anneal_frames",
-    "optimiser",
-    "epochs",
-    "minibatches",
+_OF_THE_LOOP = (
+    *("lr", "critic_lr", "max_grad_norm", "anneal_frames", "optimiser", "epochs", "minibatches"),
+    *("updates", "batch_size", "buffer_size", "warmup_frames", "burn_in"),
 )
-_OF_THE_LOOP += ("updates", "batch_size", "buffer_size", "warmup_frames", "burn_in")
 
 
 def make_env(
@@ -311,7 +304,7 @@ def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
         if key in GROUPS and isinstance(value, str | os.PathLike):
             choices.append(f"{key}={os.fspath(value)}")
         elif key in GROUPS and not (isinstance(value, Mapping) and "_target_" not in value):
-            nodes[key] = _as_given(value) if key == "algo" else describe_task(value)
+            nodes[key] = as_given(value) if key == "algo" else describe_task(value)
         else:
             values[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
     task = nodes.get("task") or values.get("task") or {}
@@ -320,38 +313,9 @@ def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
     choices += [f"preset={values.pop('preset') or 'null'}"] if "preset" in values else preset_for(given)
     config = compose(choices, named)
     for key, value in (nodes | values).items():
-        _put(config, key.split("."), str(value) if key == "device" and value is not None else value)
+        config = with_override(config, key, str(value) if key == "device" and value is not None else value)
     if isinstance(game := arguments.get("task"), Game):  # Its keys that were left alone follow their schedules.
         for key in checked_schedules(config.get("schedules")):
             if key.startswith("task.") and key not in arguments and key.removeprefix("task.") not in game._arguments[1]:
                 config["task"].pop(key.removeprefix("task."), None)
     return resolve_names(config, compose)
-
-
-def _as_given(algo: Any) -> Any:
-    """An algorithm's node without the keys that were left at their defaults, which the task's tuned ones replace."""
-    node = describe(algo)
-    if not isinstance(algo, Algorithm):
-        return node
-    defaults = {field.name: field.default for field in dataclasses.fields(algo)}
-    unset = {name for name, x in defaults.items() if name not in algo._arguments[1] and getattr(algo, name, x) == x}
-    return {key: value for key, value in node.items() if key not in unset}
-
-
-def _put(node: dict[str, Any], path: list[str], value: Any, above: str = "") -> None:
-    name, *rest = path
-    if not rest and NAMES_A_CLASS.fullmatch(f"{above}{name}") and (isinstance(value, str) or name in ("algo", "model")):
-        value = (
-            {"_target_": value} if isinstance(value, str) else value if isinstance(value, Mapping) else _as_given(value)
-        )
-    if not rest and not isinstance(value, Mapping):
-        node[name] = value
-        return
-    if not isinstance(node.get(name), dict):
-        node[name] = {}
-    for below, item in [(rest, value)] if rest else [(_path(name, key), item) for key, item in value.items()]:
-        _put(node[name], below, item, f"{above}{name}.")
-
-
-def _path(section: str, key: Any) -> list[Any]:
-    return key.split(".") if section in ("groups", "schedules") and isinstance(key, str) else [key]

@@ -6,15 +6,13 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from marl import api
 from marl.checking.check import run_checks
 from marl.config import compose
+from marl.config.overrides import read_changes
 from marl.config.schema import RunConfig
 from marl.data.cells import printable
 from marl.errors import UserError, unknown
@@ -37,18 +35,8 @@ def run_train(arguments: Namespace) -> int:
     return 0
 
 
-def _changes(overrides: list[str], example: str) -> dict[str, Any]:
-    if bad := [override for override in overrides if "=" not in override]:
-        raise UserError(f"Overrides look like key=value, got '{bad[0]}'.")
-    try:
-        changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist([own.lstrip("+") for own in overrides]))
-    except (yaml.YAMLError, OmegaConfBaseException):
-        raise UserError(f"Cannot read {' '.join(overrides)}. Write, for example, {example}.") from None
-    return dict(changes)
-
-
 def run_resume(arguments: Namespace) -> None:
-    changes = _changes(arguments.overrides, "frames=2000000")
+    changes = read_changes(arguments.overrides, "frames=2000000")
     if "task" in changes:
         raise UserError("task cannot change on resuming. Only frames, device and progress can.")
     launch.resume(arguments.run, changes, trust_code=arguments.trust_code, accept_changes=arguments.accept_changes)
@@ -56,7 +44,7 @@ def run_resume(arguments: Namespace) -> None:
 
 def run_eval(arguments: Namespace) -> None:
     overrides = [re.sub(r"^\+*groups\.([^.=]+)\.policy=", r"partners.\1=", own) for own in arguments.overrides]
-    changes = _changes(overrides, "task.noise=0.1")
+    changes = read_changes(overrides, "task.noise=0.1")
     if isinstance(changes.get("eval"), dict) and list(changes["eval"]) == ["allow_seen"]:
         changes |= changes.pop("eval")
     if others := [key for key in changes if key not in ("task", "channel", "partners", "allow_seen")]:
@@ -85,7 +73,8 @@ def run_eval(arguments: Namespace) -> None:
 def run_crossplay(arguments: Namespace) -> None:
     # The folders of a sweep have = in their names.
     overrides = [word for word in arguments.runs if re.match(r"(task|channel)[.=]", word) and not Path(word).is_dir()]
-    runs, changes = [word for word in arguments.runs if word not in overrides], _changes(overrides, "task.noise=0.1")
+    runs = [word for word in arguments.runs if word not in overrides]
+    changes = read_changes(overrides, "task.noise=0.1")
     task = changes.pop("task", {})
     if changes and not isinstance(task, dict):
         raise UserError("Give cross-play either another task or keys of the runs' channel, not both.")

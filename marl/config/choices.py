@@ -22,7 +22,7 @@ from marl.runs.locating import IN_MEMORY, add_import_path, import_module, locate
 from marl.settings import checked, nameable
 
 GROUPS = ("task", "algo", "model", "logger", "experiment")
-_OWN = "own__"
+_REGISTERED = "own__"
 _BASES: dict[str, tuple[type, ...]] = {"task": (Game, EnvBase), "algo": (Algorithm,), "model": (ModelConfig,)}
 
 
@@ -31,15 +31,12 @@ def choices(group: str) -> list[str]:
 
 
 def resolve_choice(group: str, name: str) -> str:
-    """The name under which Hydra finds the choice."""
+    """Return the name under which Hydra finds a choice, registering it if it is a user's file or class."""
     name = checked(group, name.strip("'\""), Annotated[str, AfterValidator(nameable)])
     if name in choices(group):
-        if (
-            len({(conf / group / f"{name}.yaml").resolve() for conf in (CONF, Path("conf")) if _has(conf, group, name)})
-            > 1
-        ):
+        if name in built_in_choices(group) and name in users_choices(group):
             raise UserError(f"conf/{group}/{name}.yaml has the name of a built-in {group}. Rename it.")
-        if _has(Path("conf"), group, name):
+        if name in users_choices(group):
             node = _read_yaml(path := Path("conf", group, f"{name}.yaml"))
             # Hydra sees this line only if nothing is above it, not even a comment or a byte-order mark.
             if group == "experiment" and not path.read_bytes().startswith(b"# @package"):
@@ -54,16 +51,16 @@ def resolve_choice(group: str, name: str) -> str:
 
 
 def choice_for(group: str, node: Any) -> str:
-    """The choice to compose for an object: the built-in one of its class, which has tuned defaults, or none."""
+    """Return the choice to compose for an object: that of its class, which has tuned defaults, or an empty one."""
     target = node.get("_target_") if isinstance(node, dict) else None
     files = (CONF / group).glob("*.yaml")
-    own = (path.stem for path in files if yaml.safe_load(path.read_bytes()).get("_target_") == target)
+    matching = (path.stem for path in files if yaml.safe_load(path.read_bytes()).get("_target_") == target)
     name, stored = (target, {"_target_": target}) if group == "algo" and target else ("object", {})
-    return next(own, None) or _register(group, name, stored)
+    return next(matching, None) or _register(group, name, stored)
 
 
 def target_in_file(name: str) -> str:
-    """The `_target_` for `file.py:Name`, `module:Name` or `module.Name`."""
+    """Return the `_target_` for `file.py:Name`, `module:Name` or `module.Name`."""
     source, _, member = name.partition(":")
     if source.endswith(".py") and member:
         path = Path(checked("the file", source, Annotated[str, AfterValidator(nameable)]))
@@ -75,49 +72,43 @@ def target_in_file(name: str) -> str:
     return name.replace(":", ".")
 
 
-def own_defaults(kind: type) -> dict[str, Any]:
-    """The keys of one of our algorithms to which a subclass gives other defaults."""
-    ours = next(base for base in kind.__mro__ if base.__module__.startswith("marl."))
-    inherited: Any = getattr(ours, "__dataclass_fields__", {})
+def _with_tuning(node: Any) -> Any:
+    """Give a subclass of an algorithm in `conf/algo` that one's tuned defaults, below those that it sets itself."""
+    target = node.get("_target_") if isinstance(node, dict | DictConfig) else None
+    if not isinstance(target, str) or "defaults" in node:
+        return node
+    files = [yaml.safe_load(path.read_bytes()) for path in (CONF / "algo").glob("*.yaml")]
+    defaults_of = {locate(file["_target_"]): file["defaults"] for file in files}
+    kind = locate(target)
+    if not isinstance(kind, type) or kind in defaults_of:
+        return node
+    for base in kind.__mro__:
+        if base in defaults_of:
+            tuned = [entry for entry in defaults_of[base] if entry != "_self_"]
+            return OmegaConf.merge({"defaults": [*tuned, "_self_"]}, _changed_defaults(kind, base), node)
+    return node
+
+
+def _changed_defaults(kind: Any, base: Any) -> dict[str, Any]:
+    """Return the keys to which a subclass gives other defaults than its base does."""
+    inherited = base.__dataclass_fields__
     fields = [field for field in dataclasses.fields(kind) if field is not inherited.get(field.name, field)]
     return {field.name: describe(field.default) for field in fields if field.default is not dataclasses.MISSING}
 
 
-def _with_tuning(node: Any) -> Any:
-    """A subclass of one of our algorithms gets that one's tuned defaults, below its own."""
-    target = node.get("_target_") if isinstance(node, dict | DictConfig) else None
-    kind = (
-        locate(target)
-        if isinstance(target, str) and not target.startswith("marl.") and "defaults" not in node
-        else None
-    )
-    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
-        return node
-    ours = {(own := yaml.safe_load(path.read_bytes()))["_target_"]: own for path in (CONF / "algo").glob("*.yaml")}
-    for name in (f"{base.__module__}.{base.__name__}" for base in kind.__mro__):
-        if name in ours:
-            tuned = [entry for entry in ours[name]["defaults"] if entry != "_self_"]
-            return OmegaConf.merge({"defaults": [*tuned, "_self_"]}, own_defaults(kind), node)
-    return node
-
-
 def as_typed(choice: str) -> str:
-    """The name from which `resolve_choice` made this one."""
-    if not choice.startswith(_OWN):
+    """Return the name from which `resolve_choice` made this one."""
+    if not choice.startswith(_REGISTERED):
         return choice
-    return re.sub(r"_([0-9a-f]+)_", lambda code: chr(int(code[1], 16)), choice.removeprefix(_OWN))
+    return re.sub(r"_([0-9a-f]+)_", lambda code: chr(int(code[1], 16)), choice.removeprefix(_REGISTERED))
 
 
 def _register(group: str, name: str, node: Any) -> str:
     # Reversible, so that a/b.yaml and a_b.yaml stay two choices.
-    alias = _OWN + re.sub(r"[^a-zA-Z0-9]", lambda other: f"_{ord(other[0]):x}_", name)
+    alias = _REGISTERED + re.sub(r"[^a-zA-Z0-9]", lambda other: f"_{ord(other[0]):x}_", name)
     node = _with_tuning(node) if group == "algo" else node
     ConfigStore.instance().store(alias, node, group, package="_global_" if group == "experiment" else None)
     return alias
-
-
-def _has(conf: Path, group: str, name: str) -> bool:
-    return (conf / group / f"{name}.yaml").is_file()
 
 
 def _users_node(group: str, name: str) -> Any:
@@ -159,10 +150,10 @@ def _read_yaml(path: Path) -> DictConfig:
 
 
 def _only_member(module: Any, group: str) -> str:
-    own = {name: x for name, x in vars(module).items() if getattr(x, "__module__", None) == module.__name__}
-    classes = {name: x for name, x in own.items() if inspect.isclass(x) and issubclass(x, _BASES[group])}
+    defined = {name: x for name, x in vars(module).items() if getattr(x, "__module__", None) == module.__name__}
+    classes = {name: x for name, x in defined.items() if inspect.isclass(x) and issubclass(x, _BASES[group])}
     found = [name for name, x in classes.items() if not any(x in other.__bases__ for other in classes.values())]
-    if group == "task" and "make_env" in own:
+    if group == "task" and "make_env" in defined:
         found = ["make_env"]
     if len(found) != 1:
         wanted = " or ".join(base.__name__ for base in _BASES[group])

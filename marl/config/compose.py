@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from marl.config.choices import CONF, GROUPS, resolve_choice
-from marl.config.names import NAMES_A_CLASS, resolve_names
+from marl.config.names import resolve_names
+from marl.config.overrides import NAMES_A_CLASS, split_override
 from marl.errors import UserError, import_extra
 from marl.games.objects import Objects
 from marl.runs.locating import add_import_path, locate
@@ -114,26 +115,27 @@ def _short_errors() -> Iterator[None]:
 
 
 def quoted(text: str) -> str:
-    """For an override: a path is text, whatever Hydra's grammar would make of its commas, brackets or digits."""
+    """Quote a path for an override, so that Hydra's grammar makes nothing of its commas, brackets or digits."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def prepared(overrides: Sequence[str], multirun: bool = False) -> list[str]:
-    """Defaults live in the typed settings, not in YAML, so every key is set with `++` and checked by them."""
+    """Rewrite a user's overrides for Hydra. Defaults live in the typed settings, so every key is set with `++`."""
     add_import_path(Path.cwd())
-    own_conf = Path("conf").absolute()
-    lines = [f"hydra.searchpath=['file://{own_conf}']"] if own_conf.is_dir() and own_conf != CONF else []
-    chosen = {override.lstrip("+").partition("=")[0] for override in overrides}
+    users_conf = Path("conf").absolute()
+    lines = [f"hydra.searchpath=['file://{users_conf}']"] if users_conf.is_dir() and users_conf != CONF else []
+    chosen = dict(map(split_override, overrides))
     if "preset" not in chosen:
-        lines += _preset_of_all_jobs(dict(override.lstrip("+").partition("=")[::2] for override in overrides), multirun)
+        lines += _preset_of_all_jobs(chosen, multirun)
     for override in overrides:
-        key, equals, value = override.lstrip("+").partition("=")
+        key, value = split_override(override)
         group = key.removesuffix("._target_")
         if key == "preset":
-            lines += [f"preset={value}"] * (value != "null")
+            if value != "null":
+                lines.append(f"preset={value}")
         elif override.startswith("~") or re.match(r"hydra[./]", key):
             lines.append(override)
-        elif not equals:
+        elif "=" not in override:
             raise UserError(f"Overrides look like key=value, got '{override}'.")
         elif key in GROUPS and value.startswith("glob("):
             lines.append(f"{key}={value}")
@@ -159,7 +161,9 @@ def preset_for(keys: Mapping[str, Any]) -> list[str]:
     algo, encoder, distractors, fine_tune = (str(keys.get(key)).lower() for key in _PRESET_KEYS)
     if fine_tune == "true":
         return ["preset=fine_tune"]
-    return ["preset=gumbel_batch"] * ((algo, distractors) == ("gumbel", "batch") and encoder not in ("null", "none"))
+    if (algo, distractors) == ("gumbel", "batch") and encoder not in ("null", "none"):
+        return ["preset=gumbel_batch"]
+    return []
 
 
 def _preset_of_all_jobs(keys: Mapping[str, str], multirun: bool) -> list[str]:

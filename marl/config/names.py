@@ -10,26 +10,20 @@ from typing import Any
 import torch
 
 from marl.config.choices import choice_for, resolve_choice, target_in_file
+from marl.config.overrides import NAMES_A_CLASS
 from marl.errors import UserError, unknown
 from marl.runs.locating import IN_MEMORY
 from marl.settings import shown
-
-NAMES_A_CLASS = re.compile(
-    r"groups\.[^.]+\.(algo|model|network|critic)"
-    r"|(groups\.[^.]+\.)?(model\.(network|critic)|algo\.optimiser)"
-    r"|(callbacks|losses)\.[^.]+"
-)
-"""The keys whose value may be such a name."""
 
 Compose = Callable[[list[str], dict[str, str]], dict[str, Any]]
 
 
 def resolve_names(config: dict[str, Any], compose: Compose) -> dict[str, Any]:
-    """`compose` gives the defaults of a group's own algorithm or model."""
+    """Return the config with a node for each short name. `compose` gives the defaults of an algorithm or a model."""
 
     def resolve(node: Any, key: str) -> Any:
         if isinstance(node, list | tuple) and key in ("callbacks", "losses"):
-            return [resolve(own, f"{key}.{i}") for i, own in enumerate(node)]
+            return [resolve(item, f"{key}.{i}") for i, item in enumerate(node)]
         if re.fullmatch(r"groups\.[^.]+\.policy", key):
             return partner_node(node)
         if key == "task.channel" and isinstance(node, str) and re.fullmatch(r".+\.py:\w+", node):
@@ -38,7 +32,7 @@ def resolve_names(config: dict[str, Any], compose: Compose) -> dict[str, Any]:
             node = {"_target_": node}
         if type(node) is not dict:
             return node
-        node = {name: resolve(own, f"{key}.{name}".lstrip(".")) for name, own in node.items()}
+        node = {name: resolve(item, f"{key}.{name}".lstrip(".")) for name, item in node.items()}
         if not NAMES_A_CLASS.fullmatch(key):
             return node
         if node == {"_target_": None}:
@@ -57,14 +51,14 @@ def resolve_names(config: dict[str, Any], compose: Compose) -> dict[str, Any]:
             defaults = _node(config, key, name, compose)
         except UserError as error:
             raise UserError(f"{key}={shown(name)}: {str(error)[:400]}") from None
-        return defaults | {own: x for own, x in node.items() if own != "_target_"}
+        return defaults | {option: x for option, x in node.items() if option != "_target_"}
 
     resolved: dict[str, Any] = resolve(config, "")
     return resolved
 
 
 def partner_node(value: Any) -> Any:
-    """Of the names of a partner, `file.py:function` and `module:function` become nodes. The others are folders."""
+    """Turn a partner that is named `file.py:function` or `module:function` into a node. Other names are folders."""
     if isinstance(value, list | tuple):
         return list(map(partner_node, value))
     if isinstance(value, str) and re.fullmatch(r".+\.py(:\w+)?|[A-Za-z_][\w.]*:[A-Za-z_]\w*", value):
@@ -85,7 +79,8 @@ def _node(config: Mapping[str, Any], key: str, name: str, compose: Compose) -> d
         # The rollout is the run's, and so are the keys that all models have.
         return {k: x for k, x in node.items() if k != "steps"} if kind == "algo" else {"_target_": node["_target_"]}
     if kind == "optimiser" and "." not in name and ":" not in name:
-        known = {own.lower(): own for own, x in vars(torch.optim).items() if isinstance(x, type) and own != "Optimizer"}
+        classes = [member for member, x in vars(torch.optim).items() if isinstance(x, type) and member != "Optimizer"]
+        known = {member.lower(): member for member in classes}
         if name.lower() not in known:
             raise unknown("optimiser", name[:60], known)
         return {"_target_": f"torch.optim.{known[name.lower()]}"}

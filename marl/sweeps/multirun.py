@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from marl.config.choices import CONF, GROUPS, as_typed
 from marl.config.compose import job_config, own_hydra, prepared, quoted
-from marl.config.names import NAMES_A_CLASS
+from marl.config.overrides import NAMES_A_CLASS
 from marl.errors import UserError
 from marl.runs.locating import add_import_path
 from marl.runs.wandb_sweep import under_agent

@@ -10,9 +10,8 @@ from marl.config.schema import RunConfig
 
 
 def test_the_manuals_table_is_that_of_the_file():
-    assert tables.PAGE.read_text(encoding="utf-8") == tables.page(stored_catalogue()), (
-        "Run: python -m experiments.tables"
-    )
+    page = tables.PAGE.read_text(encoding="utf-8")
+    assert page == tables.page(stored_catalogue()), "Run: python -m experiments.tables"
 
 
 def test_the_verdicts_that_marl_lists_are_those_of_the_file():
