@@ -111,19 +111,19 @@ def make_loss(policy: Policy, algo: Any = "mappo", *, seed: int = 0, **config: A
         config: keys of `algo`. `algo.steps` is the length of a batch, and matters if the policy has memory.
     """
     typed, given = _alone(algo, config, ("algo",))
-    own = typed.algo
+    algorithm = typed.algo
     if keys := [key for key in _OF_THE_LOOP if key in given["algo"]]:
         raise UserError(f"algo.{keys[0]} has no effect on a loss, since your loop takes the steps. Leave it out.")
     if "steps" not in given["algo"] and not policy.recurrent:
-        own.steps = len(policy.contract.turns) or 1
-    reason = refusal_of(own, policy.contract)
-    if others := [actor.group.name for actor in policy.actors if actor.style != own.style]:
+        algorithm.steps = len(policy.contract.turns) or 1
+    reason = refusal_of(algorithm, policy.contract)
+    if others := [actor.group.name for actor in policy.actors if actor.style != algorithm.style]:
         reason = reason or f"'{others[0]}' was made for another kind of algorithm. Give make_policy the same `algo`."
     if reason:
-        raise UserError(f"{type(own).__name__} cannot train this policy: {reason}")
+        raise UserError(f"{type(algorithm).__name__} cannot train this policy: {reason}")
     rng = Random.from_seeds([checked("seed", seed, Seed)], next(policy.parameters()).device)
-    enough_envs = getattr(own, "minibatches", 1) * policy.contract.block
-    learner = stacked_learner(own, [own], rng.fork("learner"), policy, enough_envs)
+    enough_envs = getattr(algorithm, "minibatches", 1) * policy.contract.block
+    learner = stacked_learner(algorithm, [algorithm], rng.fork("learner"), policy, enough_envs)
     verify_modules(learner.networks)
     return StandaloneLoss(learner, rng.fork("update"))
 

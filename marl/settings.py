@@ -20,10 +20,14 @@ MAX_STEPS = 100_000
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Natural = Annotated[int, Field(ge=0, le=10**12)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
-"""How often a loop runs that neither shows progress nor saves."""
+"""A step count from 1 to 100,000."""
 Positive = Annotated[float, Field(gt=0, le=10**6)]
 NonNegative = Annotated[float, Field(ge=0, le=10**6)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+_T = typing.TypeVar("_T")
+_AS_GIVEN = object()
+Unchecked = Annotated[_T, _AS_GIVEN]
+"""The type of a field that is taken as it is given, and that `validate` or whoever builds the class must check."""
 _Place = typing.TypeVar("_Place", str, Path)
 
 
@@ -70,8 +74,10 @@ class Settings(Rebuildable):
 
 
 def checked(name: str, value: Any, hint: Any) -> Any:
-    """`value` as the type `hint`, with lossless conversions only (1e6 is a valid integer)."""
-    if hint is Any or (isinstance(value, Settings) and type(value) is hint):
+    """Return `value` as the type `hint`, with lossless conversions only (1e6 is a valid integer)."""
+    if hint is Any or _AS_GIVEN in getattr(hint, "__metadata__", ()):
+        return value
+    if isinstance(value, Settings) and type(value) is hint:
         return value
     try:
         result = _adapter(hint).validate_python(value)

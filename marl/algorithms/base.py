@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,8 +18,33 @@ from marl.nets.models import Class
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.settings import BadSetting, Count, Fraction, Positive, Settings, Steps
-from marl.specs.contract import Contract
+from marl.specs.contract import Contract, Group
 from marl.specs.spaces import dotted
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What one group has to learn, as far as that decides which keys of its algorithm have an effect.
+
+    Attributes:
+        has_memory: whether its actor or a critic has memory.
+        one_step: whether the game is known to end after one step, and never by a time limit.
+        one_round: whether the game is known to end after one message and one answer.
+    """
+
+    group: Group
+    contract: Contract
+    has_memory: bool
+    one_step: bool
+    one_round: bool
+
+    @property
+    def has_discrete_actions(self) -> bool:
+        return any(action.space.discrete for action in self.group.actions)
+
+
+NEEDS_LATER_STEPS = "actions before an episode's last step"
+NEEDS_TARGETS = "a discount above 0, and episodes so long that target networks are used"
 
 
 class Algorithm(Settings):
@@ -41,13 +67,14 @@ class Algorithm(Settings):
     style: ClassVar[Style] = "stochastic"
 
     unused: ClassVar[tuple[str, ...]] = ()
-    """Those of the keys above that have no effect on this algorithm."""
+    """Those of the keys above that never have an effect on this algorithm, and are refused. See also `idle_keys`."""
 
     stackable: ClassVar[tuple[str, ...]] = ("lr", "critic_lr", "max_grad_norm")
     """The keys that may differ within a stack. A loss must read any further ones with `per_seed`."""
 
     schedulable: ClassVar[tuple[str, ...]] = ("lr", "critic_lr", "max_grad_norm")
-    """The keys that may change during training. They are then tensors, so code must not branch on them."""
+    """The keys that may change during training. They are then tensors, so code must not branch on them. Keys that a
+    subclass adds may change too, unless it states this anew."""
 
     independent: ClassVar[bool] = False
     """Whether each group, and each agent with weights of its own, learns alone, and so is clipped alone."""
@@ -69,7 +96,7 @@ class Algorithm(Settings):
                 raise BadSetting(f"{name} has no effect on {type(self).__name__}. Leave it out.")
 
     def for_stack(self, algos: Sequence["Algorithm"], device: torch.device) -> Self:
-        """One algorithm for many seeds. A key in which they differ is None in it, lest one value serve all."""
+        """Return one algorithm for many seeds. Keys that differ between seeds are None; read them with `per_seed`."""
         stacked = copy.copy(self)
         stacked._varied = {}
         for name in self.stackable:
@@ -92,6 +119,18 @@ class Algorithm(Settings):
     def refusal(self, contract: Contract) -> str | None:
         """Why this algorithm cannot train such an env, if it cannot."""
         return None
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        """Return the keys that have no effect on how a group learns, each with what it would need.
+
+        A subclass that adds methods is taken to use all its keys, unless it defines this too.
+        """
+        idle = {}
+        if problem.one_step:
+            idle["gamma"] = NEEDS_LATER_STEPS
+        if all(isinstance(rate, Tensor) for rate in (self.lr, self.lr if self.critic_lr is None else self.critic_lr)):
+            idle["anneal_frames"] = "a learning rate without a schedule"
+        return idle
 
     def auxiliary_losses(self) -> list[tuple[str, AuxiliaryLoss]]:
         """Those that this algorithm's keys switch on, each with the name under which it is logged."""

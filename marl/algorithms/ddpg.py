@@ -19,7 +19,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Learner
+from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean, at, for_each_seed, minibatch_noise, spread, turns_of
 from marl.algorithms.off_policy import (
     OffPolicy,
@@ -44,6 +44,12 @@ class ActorCritic(OffPolicy):
 
     critic: ClassVar[type[CentralCritic | LocalCritics]] = CentralCritic
     schedulable = (*OffPolicy.schedulable, "temperature", "gamma")
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if not problem.has_discrete_actions:
+            idle["temperature"] = "discrete actions"
+        return idle
 
     def td_target(self, reward: Tensor, next_value: Tensor) -> Tensor:
         """What each Q should be. `next_value` is 0 after an ending, but not at a time limit."""
@@ -71,6 +77,12 @@ class MADDPG(ActorCritic):
     style = "deterministic"
     stackable = (*ActorCritic.stackable, "entropy")
     schedulable = (*ActorCritic.schedulable, "entropy", "exploration", "output_penalty")
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if not problem.has_discrete_actions:
+            idle["entropy"] = "discrete actions"
+        return idle
 
     def explore(self, policy: Policy, frames: int) -> None:
         policy.exploration = self.exploration

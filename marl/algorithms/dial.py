@@ -13,7 +13,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Algorithm, Learner, no_picks, require_team_rewards
+from marl.algorithms.base import (
+    NEEDS_LATER_STEPS,
+    NEEDS_TARGETS,
+    Algorithm,
+    Learner,
+    Problem,
+    no_picks,
+    require_team_rewards,
+)
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.off_policy import Tau, target_of, until_next_turn
 from marl.algorithms.unroll import differentiable_unroll
@@ -21,7 +29,7 @@ from marl.nets.actor import BaseActor
 from marl.nets.distributions import CategoricalDistribution, CompositeDistribution
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import Fraction
+from marl.settings import Fraction, in_effect
 from marl.specs.contract import Contract, Link
 from marl.specs.spaces import Data, dotted
 
@@ -39,6 +47,14 @@ class DIAL(Algorithm):
     style = "values and messages"
     schedulable = (*Algorithm.schedulable, "exploration", "gamma")
     needs_all_groups = True
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if problem.one_round:  # A message gets no value of its own, so none is discounted.
+            idle["gamma"] = NEEDS_LATER_STEPS
+        if "gamma" in idle or not in_effect(self.gamma):
+            idle["tau"] = NEEDS_TARGETS
+        return idle
 
     def refusal(self, contract: Contract) -> str | None:
         spaces = [action.space for _, action in contract.actions()]

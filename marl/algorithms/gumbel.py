@@ -15,7 +15,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Algorithm, Learner
+from marl.algorithms.base import Algorithm, Learner, Problem
 from marl.algorithms.batches import agent_mean, minibatch_noise, with_noise
 from marl.algorithms.unroll import differentiable_unroll
 from marl.errors import UserError
@@ -46,6 +46,14 @@ class Gumbel(Algorithm):
     def validate(self) -> None:
         if self.final_temperature and not self.anneal_frames:
             raise BadSetting("final_temperature is reached after algo.anneal_frames. Set that too.")
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if not any(action.space.message for action in problem.group.actions):
+            idle["temperature"] = idle["final_temperature"] = "a speaker that learns"
+        if self.final_temperature:
+            idle.pop("anneal_frames", None)
+        return idle
 
     def refusal(self, contract: Contract) -> str | None:
         said = {key for link in contract.links for key in link.said}

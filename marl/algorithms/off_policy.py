@@ -9,13 +9,13 @@ from pydantic import Field
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from marl.algorithms.base import Algorithm, Learner, no_picks
+from marl.algorithms.base import NEEDS_TARGETS, Algorithm, Learner, Problem, no_picks
 from marl.algorithms.batches import follows_on, restored, take
 from marl.errors import UserError
 from marl.nets.encoders import BaseEncoder
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import MAX_STEPS, Count, Natural, Steps
+from marl.settings import MAX_STEPS, Count, Natural, Steps, in_effect
 from marl.specs.contract import Contract
 
 Tau = Annotated[float, Field(gt=0, le=1)]
@@ -36,6 +36,14 @@ class OffPolicy(Algorithm):
     burn_in: Annotated[int, Field(ge=0, le=MAX_STEPS)] | None = None
     """For networks with memory: over how many steps before a replayed sequence its stored memory is computed anew,
     with the current weights and no gradient (Kapturowski et al. 2019). At most `steps`."""
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if problem.one_step or not in_effect(self.gamma):
+            idle["tau"] = NEEDS_TARGETS
+        if not problem.has_memory:
+            idle["burn_in"] = "a network with memory"
+        return idle
 
     def divide(self, ranks: int) -> None:
         for name in ("batch_size", "buffer_size", "warmup_frames"):

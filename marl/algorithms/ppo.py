@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Learner
+from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean, at, for_each_seed, spread, take, turns_of
 from marl.algorithms.policy_gradient import PolicyGradient
 from marl.errors import UserError
@@ -25,7 +25,7 @@ from marl.nets.normalisers import RunningMoments
 from marl.nets.own_critic import make_critic
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import Fraction, Steps
+from marl.settings import Fraction, Steps, in_effect
 
 
 class MAPPO(PolicyGradient):
@@ -40,6 +40,14 @@ class MAPPO(PolicyGradient):
 
     critic: ClassVar[type[CentralCritic | LocalCritics]] = CentralCritic
     schedulable = (*PolicyGradient.schedulable, "clip", "gae_lambda")
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if self.epochs * self.minibatches == 1:
+            idle["clip"] = "more than one gradient step on a rollout"
+        if problem.one_step or self.steps == 1 or not in_effect(self.gamma):
+            idle["gae_lambda"] = "a discount above 0, and episodes and rollouts of more than one step"
+        return idle
 
     def surrogate(self, ratio: Tensor, advantage: Tensor) -> Tensor:
         """The clipped objective of each action, which the actors maximise."""

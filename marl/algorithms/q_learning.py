@@ -17,7 +17,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.objectives import DQNLoss, LossModule, QMixerLoss
 
-from marl.algorithms.base import Learner, require_team_rewards
+from marl.algorithms.base import NEEDS_TARGETS, Learner, Problem, require_team_rewards
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
 from marl.nets.critics import LocalCritics
@@ -26,7 +26,7 @@ from marl.nets.mixers import MonotonicMixer, SharedMixer, SumMixer
 from marl.nets.models import Width
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import Count, Fraction
+from marl.settings import Count, Fraction, in_effect
 from marl.specs.contract import Contract
 from marl.specs.spaces import dotted
 
@@ -41,6 +41,12 @@ class IQL(OffPolicy):
     style = "values"
     independent: ClassVar[bool] = True
     schedulable = (*OffPolicy.schedulable, "exploration")
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if not in_effect(1 - self.exploration):
+            idle["exploration_frames"] = "algo.exploration below 1"
+        return idle
 
     def refusal(self, contract: Contract) -> str | None:
         if self.critic_lr and not contract.waits:
@@ -76,6 +82,12 @@ class VDN(IQL):
     unused: ClassVar[tuple[str, ...]] = ("critic_lr",)
     independent = False
 
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if problem.one_round:  # The speaker is credited with the round's real reward.
+            idle["tau"] = NEEDS_TARGETS
+        return idle
+
     def make_mixer(self, rng: Random, policy: Policy) -> SumMixer:
         return SumMixer()
 
@@ -97,6 +109,8 @@ class QMIX(VDN):
     """Whether each of the mixer's weight matrices and biases has its own, as in the paper."""
 
     unused = ()
+    schedulable = VDN.schedulable  # So not mixer_size.
+    idle_keys = VDN.idle_keys
 
     def make_mixer(self, rng: Random, policy: Policy) -> SumMixer:
         kind = MonotonicMixer if self.hypernetworks == "separate" else SharedMixer

@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Learner
+from marl.algorithms.base import NEEDS_LATER_STEPS, Learner, Problem
 from marl.algorithms.baselines import LearnedValue, MovingAverage, mean_of_others
 from marl.algorithms.batches import agent_mean, at, follows_on, restored, turns_of
 from marl.algorithms.policy_gradient import PolicyGradient
@@ -43,6 +43,7 @@ class Reinforce(PolicyGradient):
     """Whether to drop the first steps of an episode that spans three rollouts. That favours short episodes."""
 
     independent = needs_whole_episodes = True
+    schedulable = PolicyGradient.schedulable  # So not samples.
 
     def validate(self) -> None:
         if self.critic_lr and self.baseline != "critic":
@@ -53,6 +54,15 @@ class Reinforce(PolicyGradient):
     @property
     def repeats(self) -> int:
         return self.samples if self.baseline in ("samples", "greedy") else 1
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if problem.contract.one_step:
+            idle["gamma"] = NEEDS_LATER_STEPS
+        group = problem.group
+        if self.supervised_listener and all(action.space.key == group.answer for action in group.actions):
+            idle["entropy"] = idle["baseline"] = "actions that are learned from rewards"
+        return idle
 
     def refusal(self, contract: Contract) -> str | None:
         if self.supervised_listener and not any(group.answer for group in contract.groups):

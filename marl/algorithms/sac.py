@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from marl.algorithms.base import Learner
+from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.ddpg import ActorCritic, ActorCriticLoss
 from marl.nets.critics import LocalCritics
@@ -33,6 +33,12 @@ class MASAC(ActorCritic):
     continuous ones it is -1 per dimension."""
 
     schedulable = (*ActorCritic.schedulable, "target_entropy")
+
+    def idle_keys(self, problem: Problem) -> dict[str, str]:
+        idle = super().idle_keys(problem)
+        if not problem.has_discrete_actions:
+            idle["target_entropy"] = "discrete actions"
+        return idle
 
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
         loss = MASACLoss(self, rng, policy)

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import re
-from collections.abc import Mapping
+import typing
+from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,7 @@ from marl.algorithms.base import Algorithm
 from marl.callback import Callback
 from marl.config import targets
 from marl.config.fine_tuning import with_encoders
-from marl.config.groups import checked_groups
+from marl.config.groups import GroupConfig, checked_groups
 from marl.config.partners import run_path
 from marl.config.population import PopulationConfig
 from marl.config.schedules import DEFAULT_FRAMES, checked_schedules, with_final_values
@@ -34,7 +35,7 @@ from marl.runs import locating
 from marl.runs.borrowed import kept_actors
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Local
-from marl.settings import BadSetting, Count, Settings, checked, nameable, shown
+from marl.settings import BadSetting, Count, Settings, Unchecked, checked, nameable, shown
 from marl.specs.contract import Contract
 
 MAX_STACK = 1024
@@ -63,13 +64,13 @@ class CheckpointConfig(Settings):
 
 class RunConfig(Settings):
     task: Any
-    algo: Any
-    model: Any = field(default_factory=MLP)
-    logger: Any = field(default_factory=Local)
+    algo: Unchecked[Algorithm]
+    model: Unchecked[ModelConfig] = field(default_factory=MLP)
+    logger: Unchecked[Local] = field(default_factory=Local)
     seed: Seed = 0
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1, max_length=MAX_STACK)] | None = None
     """Several seeds at once, instead of `seed`."""
-    stack: Any = None
+    stack: Unchecked[Mapping[str, Any] | None] = None
     """Keys of the algorithm with lists of values, such as `stack.algo.lr=[1e-3,3e-3]`: every combination, with
     every seed, in one stack."""
     frames: Count = DEFAULT_FRAMES
@@ -82,18 +83,18 @@ class RunConfig(Settings):
     """YAML reads a bare `off` as false."""
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    channel: Any = None
+    channel: Unchecked[Channel | None] = None
     """Adds a channel between all agents, if any of its keys is set."""
     population: PopulationConfig = field(default_factory=PopulationConfig)
-    groups: Any = None
-    """By group, its own `algo`, `model`, `network`, `critic`, `policy`, `init_from` or `same_as`."""
-    init_from: Any = None
+    groups: Unchecked[dict[str, GroupConfig]] = field(default_factory=dict)
+    """Only the groups for which something is set. `group` answers for any."""
+    init_from: Unchecked[str | None] = None
     """A run folder, whose best weights every group that learns starts from."""
-    callbacks: Any = None
+    callbacks: Unchecked[dict[str, Callback]] = field(default_factory=dict)
     """By name, or a list."""
-    losses: Any = None
+    losses: Unchecked[dict[str, AuxiliaryLoss]] = field(default_factory=dict)
     """Auxiliary losses by name, or a list."""
-    schedules: Any = None
+    schedules: Unchecked[dict[str, Callable[[int], float]]] = field(default_factory=dict)
     """For a config key, a `Schedule` or a function of the frames."""
     run_dir: Annotated[str, AfterValidator(nameable)] | None = None
     """By default a new folder under `runs/`."""
@@ -104,20 +105,18 @@ class RunConfig(Settings):
             raise BadSetting(f"seeds should all differ, got {shown(list(self.seeds))}.")
         if self.seeds and self.seed:
             raise BadSetting("seed and seeds are both set. Give only one of them.")
-        self.groups, self.schedules = (
-            checked_groups(self.groups, self.algo, self.model),
-            checked_schedules(self.schedules),
-        )
+        self.groups = checked_groups(self.groups, self.algo, self.model)
+        self.schedules = checked_schedules(self.schedules)
         self.groups = with_encoders(self.groups, bare_task(self.task), self.model, self.partners)
         self.callbacks = _by_name("callbacks", self.callbacks, Callback)
         self.losses = _by_name("losses", self.losses, AuxiliaryLoss)
         self.init_from = None if self.init_from is None else run_path("init_from", self.init_from)
-        if isinstance(self.task, Game) and self.algo:
+        if isinstance(self.task, Game):
             self._fit_task_and_batch()
         for name in self.partners:
             if name in self.population.reset:
                 raise BadSetting(f"population.reset names '{name}', which has a policy and does not learn.")
-            if name in self.population.frozen and self.groups.get(name, {}).keys() & {"policy", "init_from"}:
+            if name in self.population.frozen and (self.group(name).policy or self.group(name).init_from):
                 raise BadSetting(f"population.frozen and groups.{name} both say where '{name}' comes from. Keep one.")
         self._borrowed: dict[str, Any] = {}
         self._teacher_in_checkpoint = False
@@ -134,11 +133,15 @@ class RunConfig(Settings):
             )
             self.num_envs = whole
 
+    def group(self, name: str) -> GroupConfig:
+        """Return what is set for a group, which may be nothing."""
+        return self.groups.get(name, GroupConfig())
+
     @property
     def partners(self) -> dict[str, Any]:
         """The `policy` of each group that does not learn. `population.teacher` is another spelling."""
-        own = {name: node["policy"] for name, node in self.groups.items() if node.get("policy")}
-        return dict.fromkeys(self.population.frozen, self.population.teacher) | own
+        policies = {name: group.policy for name, group in self.groups.items() if group.policy}
+        return dict.fromkeys(self.population.frozen, self.population.teacher) | policies
 
     @property
     def borrowed(self) -> dict[str, Any]:
@@ -151,7 +154,7 @@ class RunConfig(Settings):
         return self._teacher_in_checkpoint
 
     def contract_for(self, contract: Contract) -> Contract:
-        """The env's, read as it was when this run's checkpoint was made."""
+        """Return an env's contract as it was read when this run's checkpoint was made."""
         return contract.as_trained(self._contract) if self._contract else contract
 
     def take_over(self, folder: RunFolder, checkpoint: Mapping[str, Any] | None = None) -> None:
@@ -163,9 +166,9 @@ class RunConfig(Settings):
 
     def why_unstackable(self) -> str | None:
         """Why each seed needs a process of its own, if it does."""
-        setting = [own for own in self.callbacks.values() if own.keys and not own.same_for_all_seeds]
-        if setting:
-            return f"{type(setting[0]).__name__} sets {', '.join(setting[0].keys)} for each seed apart"
+        for callback in self.callbacks.values():
+            if callback.keys and not callback.same_for_all_seeds:
+                return f"{type(callback).__name__} sets {', '.join(callback.keys)} for each seed apart"
         return None if source_of(self.task).native else "Only games can be stacked"
 
     def members(self) -> dict[str, "RunConfig"]:
@@ -196,13 +199,15 @@ class RunConfig(Settings):
             algo.steps += -algo.steps % source_of(task).round_length
         if type(options.get("run_dir")) is int:
             options["run_dir"] = str(options["run_dir"])
-        own = {key: options.pop(key, None) for key in ("groups", "callbacks", "losses", "schedules")}
-        return targets.configure(cls, options, "", **own)
+        as_given = {key: options.pop(key, None) for key in ("groups", "callbacks", "losses", "schedules")}
+        return targets.configure(cls, options, "", **as_given)
 
     def to_dict(self) -> dict[str, Any]:
-        config = targets.options_of(dataclasses.replace(self, task=None))
-        config |= {name: targets.options_of(own) for name in _SECTIONS if (own := getattr(self, name))}
-        config["task"] = describe_task(self.task)
+        apart = {name: targets.options_of(section) for name in _SECTIONS if (section := getattr(self, name))}
+        apart["groups"] = {name: group.to_dict() for name, group in self.groups.items()}
+        apart["task"] = describe_task(self.task)
+        keys = [key.name for key in dataclasses.fields(self)]
+        config = {key: apart[key] if key in apart else targets.describe(getattr(self, key)) for key in keys}
         modules = [*locating.targets_in(config), *getattr(self.task, "imports", ())]
         return config | {"import_path": locating.import_roots(modules)}
 
@@ -220,7 +225,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
 
 
 def _by_name(section: str, entries: Any, kind: type) -> dict[str, Any]:
-    """Objects of this kind, from objects, classes or config nodes. Those of a list are named after their classes."""
+    """Build callbacks or losses from objects, classes or nodes. Those of a list are named after their classes."""
     listed = isinstance(entries, list | tuple)
     if entries is not None and not listed and (not isinstance(entries, Mapping) or "_target_" in entries):
         raise UserError(
@@ -244,23 +249,23 @@ def _by_name(section: str, entries: Any, kind: type) -> dict[str, Any]:
 
 
 def checked_for_play(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config, which may have been edited, with the keys checked that playing its policy reads."""
+    """Check the keys that playing a policy reads, in a stored config that may have been edited."""
+    hints = typing.get_type_hints(RunConfig, include_extras=True)
     keys = ("seed", "num_envs", "guard")
-    given = {key: config[key] for key in keys if key in config}
-    typed = RunConfig(task=None, algo=None, eval=_section(config, "eval"), **given)
-    return {**config, **{key: getattr(typed, key) for key in keys}, "eval": targets.options_of(typed.eval)}
+    values = {key: checked(key, config.get(key, getattr(RunConfig, key)), hints[key]) for key in keys}
+    return {**config, **values, "eval": targets.options_of(_section(config, "eval"))}
 
 
 def config_for_play(config: Mapping[str, Any]) -> RunConfig:
-    """Of a stored config, the sections that its policy is built from."""
+    """Build those sections of a stored config that its policy is built from."""
     algo, model = build_section(config, "algo"), build_section(config, "model")
-    groups = {name: {**own, "init_from": None} for name, own in (config.get("groups") or {}).items()}
+    groups: Any = {name: {**node, "init_from": None} for name, node in (config.get("groups") or {}).items()}
     population = _section(config, "population")
     return RunConfig(task=None, algo=algo, model=model, seed=config["seed"], groups=groups, population=population)
 
 
 def build_section(config: Mapping[str, Any], section: str) -> Any:
-    """The task, algorithm, model or logger of a config."""
+    """Build the task, algorithm, model or logger of a config."""
     for folder in checked("import_path", config.get("import_path", ()), tuple[str, ...]):
         locating.add_import_path(folder)
     built = targets.build(config.get(section), section)
@@ -283,7 +288,7 @@ def _section(config: Mapping[str, Any], name: str) -> Any:
 
 
 def wrap_task(task: Any, config: Mapping[str, Any]) -> Any:
-    """The task with the config's channel and population."""
+    """Return the task with the config's channel and population."""
     task, channel, sizes = bare_task(task), _section(config, "channel"), _section(config, "population").sizes
     if channel:
         task = (WithChannel if source_of(task).native else SourceWithChannel)(inner=task, channel=channel)

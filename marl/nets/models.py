@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -47,6 +48,27 @@ class ModelConfig(Settings):
     """Likewise for the critic."""
 
     cell: ClassVar[Literal["gru", "lstm"] | None] = None
+    needs: ClassVar[dict[str, str]] = {
+        "hidden": "a built-in actor, or a built-in critic without model.critic_hidden",
+        "critic_hidden": "a built-in critic or mixer",
+        "activation": "a built-in network with a hidden layer",
+        "embedding": "a built-in network for candidates, sets, items or images",
+        "attention_layers": "items to pick from",
+        "speaker": "a built-in actor that speaks",
+        "listener": "a built-in network that hears messages",
+        "message_size": "a model.speaker or model.listener other than mlp",
+        "share_parameters": "a group of several agents who may share a network",
+        "agent_id": "a built-in network for a group of several agents",
+        "normalise": "observations that are vectors of numbers",
+        "encoder": "a built-in network that observes more than messages",
+        "memory_size": "a built-in network of an agent that may have memory, or a central critic",
+        "recurrent": "agents who may have memory",
+    }
+    """What each key needs to have an effect, those of the subclasses below too. Other keys always have one."""
+
+    def idle_keys(self, used: Collection[str]) -> dict[str, str]:
+        """Return the keys that have no effect on networks with these `used` keys, each with what it would need."""
+        return {key: need for key, need in self.needs.items() if key not in used}
 
     def part(self, key: Literal["speaker", "listener"]) -> Any:
         """The class of the speaker or the listener."""

@@ -106,6 +106,10 @@ class Wandb(Local):
         video = {} if self.video_episodes is None else {"video_episodes": self.video_episodes}
         self._beside = TensorBoard(**video) if self.tensorboard else None
 
+    def idle_keys(self) -> dict[str, str]:
+        """Return the keys that have no effect, each with what it would need."""
+        return {"timeout": "a server, and logger.mode is offline"} if self.mode == "offline" else {}
+
     def open(self, folder: RunFolder) -> Logger:
         return _Several(self._beside.open(folder), self._connect(folder)) if self._beside else self._connect(folder)
 

@@ -62,23 +62,26 @@ class LiveKeys:
             self.values[key] = checked
 
     def apply(self, settings: Any, prefix: str, unless: Iterable[str] = ()) -> Any:
-        """A copy of the settings with a tensor for each live key below `prefix`."""
-        own = {key.removeprefix(f"{prefix}."): x for key, x in self.tensors.items() if key.rpartition(".")[0] == prefix}
-        if not (own := {name: x for name, x in own.items() if name not in unless}):
+        """Return a copy of the settings with a tensor for each live key below `prefix`."""
+        tensors = {}
+        for key, tensor in self.tensors.items():
+            section, _, name = key.rpartition(".")
+            if section == prefix and name not in unless:
+                tensors[name] = tensor
+        if not tensors:
             return settings
-        vars(settings := copy.copy(settings)).update(own)
+        vars(settings := copy.copy(settings)).update(tensors)
         return settings
 
-    def algo(self, config: RunConfig, group: str | None = None) -> Algorithm:
-        """The run's algorithm, or one group's."""
-        node = config.groups.get(group or "", {}).get("algo") or {}
-        algo = algo_of(config.groups, group or "", config.algo)
-        algo = algo if "_target_" in node else self.apply(algo, "algo", unless=node)
-        own: Algorithm = self.apply(algo, f"groups.{group}.algo")
-        return own
+    def algo(self, config: RunConfig, group: str = "") -> Algorithm:
+        """Return the run's algorithm, or one group's, with its live keys."""
+        algo, given = algo_of(config.groups, group, config.algo), config.group(group).algo
+        if "_target_" not in given:
+            algo = self.apply(algo, "algo", unless=given)
+        return self.apply(algo, f"groups.{group}.algo")
 
     def task(self, task: Any = None) -> Any:
-        """The task for training. Evaluation keeps the config's values."""
+        """Return the task for training. Evaluation keeps the config's values."""
         task = self._config.task if task is None else task
         if task is bare_task(task):
             return self.apply(task, "task")
@@ -92,10 +95,10 @@ class LiveKeys:
 
 
 def _owner(config: RunConfig, key: str) -> tuple[Any, str]:
-    """The settings that hold a key, and its name there."""
+    """Return the settings that hold a key, and its name there."""
     section, _, name = key.rpartition(".")
     owners = {"algo": config.algo, "task": bare_task(config.task), "channel": config.channel}
-    owners |= {f"losses.{own}": term for own, term in config.losses.items()}
+    owners |= {f"losses.{loss}": term for loss, term in config.losses.items()}
     match section.split("."):
         case ["groups", group, "algo"]:
             owners[section] = algo_of(config.groups, group, config.algo)
@@ -105,16 +108,17 @@ def _owner(config: RunConfig, key: str) -> tuple[Any, str]:
             "marl.Game (task) and of an added channel."
         )
     if name not in (names := [field.name for field in dataclasses.fields(owner)]):
-        raise unknown("config key", key, [f"{section}.{own}" for own in names])
+        raise unknown("config key", key, [f"{section}.{other}" for other in names])
     return owner, name
 
 
 def _require_effect(key: str, owner: Any, name: str) -> None:
     """Refuse a key that is read only while the run is being set up."""
     if isinstance(owner, Algorithm):
-        ours = next(base for base in type(owner).__mro__ if base.__module__.startswith("marl."))
-        allowed = [own for own in owner.schedulable if own not in owner.unused]
-        if name in ours.__dataclass_fields__ and name not in allowed:  # type: ignore[attr-defined]
+        # `schedulable` speaks for the class that states it. Keys that a subclass adds are its own to handle.
+        stated_in: Any = next(base for base in type(owner).__mro__ if "schedulable" in vars(base))
+        allowed = [other for other in owner.schedulable if other not in owner.unused]
+        if name in stated_in.__dataclass_fields__ and name not in allowed:
             raise UserError(
                 f"{key} cannot change during training. With {type(owner).__name__}, {', '.join(allowed)} can."
             )

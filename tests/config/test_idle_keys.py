@@ -3,16 +3,21 @@
 import dataclasses
 import re
 import typing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from marl.algorithms.base import Problem
+from marl.algorithms.ppo import MAPPO
+from marl.config.choices import choices
 from marl.config.compose import compose
 from marl.errors import UserError
 from marl.games.matrix import Matrix
 from marl.games.referential import Referential
 from marl.games.spread import Spread
 from marl.games.tsp import TSP
+from marl.launch import idle_keys
 from marl.launch.idle_keys import note_idle_keys
 from marl.nets.models import GRU, MLP
 from marl.runs.locating import locate
@@ -65,6 +70,28 @@ def notes_of(run, capsys):
 def test_an_idle_key_is_named(brief, capsys, config, idle):
     brief(frames=1, **config)
     assert named(capsys.readouterr().err) == idle
+
+
+class Shorter(MAPPO):
+    epochs = 1
+
+
+class Penalised(Shorter):
+    def surrogate(self, ratio, advantage):
+        return ratio * advantage - self.clip * (ratio - 1).square()
+
+
+@pytest.mark.parametrize(("kind", "idle"), [(Shorter, ["algo.clip"]), (Penalised, [])])
+def test_a_subclass_is_taken_to_use_every_key_only_if_it_adds_methods(capsys, kind, idle):
+    assert notes_of(trainer(Matrix(), kind(minibatches=1, clip=0.5)), capsys) == idle
+
+
+@pytest.mark.parametrize("group", ["algo", "model"])
+def test_every_built_in_class_says_which_of_its_keys_are_idle(group):
+    problem = Problem(SimpleNamespace(actions=()), SimpleNamespace(one_step=True), False, True, True)
+    for name in choices(group):
+        kind = locate(compose([f"{group}={name}"])[group]["_target_"])
+        assert idle_keys._idle(kind(), problem if group == "algo" else set()), name
 
 
 SMALL = {"steps": 4, "epochs": 2, "minibatches": 1, "updates": 2, "batch_size": 8, "buffer_size": 32, "lr": 0.05}
