@@ -18,7 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from marl.config.choices import CONF, GROUPS, resolve_choice
+from marl.config import CONF
+from marl.config.choices import GROUPS, resolve_choice
 from marl.config.names import resolve_names
 from marl.config.overrides import NAMES_A_CLASS, split_override
 from marl.errors import UserError, import_extra

@@ -76,6 +76,7 @@ def split_override(override: str) -> tuple[str, str]:
 def read_changes(overrides: Sequence[str], example: str) -> dict[str, Any]:
     """Return the overrides of a command that changes a stored run, as nested sections."""
     changes: dict[str, Any] = {}
+    keys = [split_override(override)[0] for override in overrides]
     for override in overrides:
         if "=" not in override:
             raise UserError(f"Overrides look like key=value, got '{override}'.")
@@ -84,5 +85,8 @@ def read_changes(overrides: Sequence[str], example: str) -> dict[str, Any]:
             parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         except (yaml.YAMLError, OmegaConfBaseException):
             raise UserError(f"Cannot read {override}. Write, for example, {example}.") from None
+        below = [other for other in keys if other.startswith(f"{key}.")]
+        if below and not isinstance(parsed["value"], dict):
+            raise UserError(f"{override} and {below[0]} cannot be given together, as one replaces the other. Keep one.")
         changes = with_override(changes, key, parsed["value"])
     return changes

@@ -15,7 +15,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from marl.config.choices import CONF, GROUPS, as_typed
+from marl.config import CONF
+from marl.config.choices import GROUPS, as_typed
 from marl.config.compose import job_config, own_hydra, prepared, quoted
 from marl.config.overrides import NAMES_A_CLASS
 from marl.errors import UserError
@@ -101,7 +102,8 @@ def plan(overrides: Sequence[str], multirun: bool) -> Plan | None:
             raise UserError("run_dir cannot vary: it is the one folder that holds the sweep's jobs.")
         root = Path(str(config.get("run_dir") or settings.sweep.dir)).expanduser()
         arguments += ["hydra.mode=MULTIRUN", f"hydra.sweep.dir={quoted(str(root.absolute()))}"]
-        arguments += ["hydra.sweeper.params=null"] * ("params" in settings.sweeper)
+        if "params" in settings.sweeper:
+            arguments.append("hydra.sweeper.params=null")
         if stored := settings.sweeper.get("storage"):
             _require_working_storage()
         # A stored study goes on from its trials, which a fixed seed would only draw again.

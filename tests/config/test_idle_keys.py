@@ -94,6 +94,12 @@ def test_every_built_in_class_says_which_of_its_keys_are_idle(group):
         assert idle_keys._idle(kind(), problem if group == "algo" else set()), name
 
 
+@pytest.mark.parametrize(("algo", "key"), [("mappo", "epochs"), ("reinforce", "samples"), ("qmix", "mixer_size")])
+def test_a_schedule_is_refused_for_a_key_that_is_read_only_at_the_start(brief, algo, key):
+    with pytest.raises(UserError, match=f"algo.{key} cannot change during training"):
+        brief(algo=algo, schedules={f"algo.{key}": lambda _: 2})
+
+
 SMALL = {"steps": 4, "epochs": 2, "minibatches": 1, "updates": 2, "batch_size": 8, "buffer_size": 32, "lr": 0.05}
 SMALL |= {"warmup_frames": 0, "exploration_frames": 24, "hidden": (4,), "embedding": 4, "memory_size": 4}
 OTHER = {"critic_lr": 0.5, "max_grad_norm": 1e-4, "anneal_frames": 8, "optimiser": torch.optim.SGD, "steps": 8}

@@ -39,3 +39,9 @@ def test_the_changes_on_a_command_line_are_typed():
     assert changes == {"task": {"noise": 0.1, "views": ["a", "b"]}, "channel": {"noise": None}}
     with pytest.raises(UserError, match=r"Cannot read task\.noise=\[1\. Write, for example, frames=1\."):
         read_changes(["seed=1", "task.noise=[1"], "frames=1")
+
+
+@pytest.mark.parametrize("overrides", [["task=other.py", "task.size=1"], ["task.size=1", "task=other.py"]])
+def test_another_task_is_refused_beside_keys_of_the_runs_own(overrides):
+    with pytest.raises(UserError, match=r"task=other\.py and task\.size cannot be given together"):
+        read_changes(overrides, "")
