@@ -3,19 +3,24 @@
 import dataclasses
 import re
 import typing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from marl.algorithms.base import Problem
+from marl.algorithms.ppo import MAPPO
+from marl.config.choices import choices
 from marl.config.compose import compose
-from marl.config.idle_keys import note_idle_keys
-from marl.config.targets import locate
 from marl.errors import UserError
 from marl.games.matrix import Matrix
 from marl.games.referential import Referential
 from marl.games.spread import Spread
 from marl.games.tsp import TSP
+from marl.launch import idle_keys
+from marl.launch.idle_keys import note_idle_keys
 from marl.nets.models import GRU, MLP
+from marl.runs.locating import locate
 from tests.support.shortcuts import trainer
 from tests.workbench.networks import StateValue
 
@@ -65,6 +70,34 @@ def notes_of(run, capsys):
 def test_an_idle_key_is_named(brief, capsys, config, idle):
     brief(frames=1, **config)
     assert named(capsys.readouterr().err) == idle
+
+
+class Shorter(MAPPO):
+    epochs = 1
+
+
+class Penalised(Shorter):
+    def surrogate(self, ratio, advantage):
+        return ratio * advantage - self.clip * (ratio - 1).square()
+
+
+@pytest.mark.parametrize(("kind", "idle"), [(Shorter, ["algo.clip"]), (Penalised, [])])
+def test_a_subclass_is_taken_to_use_every_key_only_if_it_adds_methods(capsys, kind, idle):
+    assert notes_of(trainer(Matrix(), kind(minibatches=1, clip=0.5)), capsys) == idle
+
+
+@pytest.mark.parametrize("group", ["algo", "model"])
+def test_every_built_in_class_says_which_of_its_keys_are_idle(group):
+    problem = Problem(SimpleNamespace(actions=()), SimpleNamespace(one_step=True), False, True, True)
+    for name in choices(group):
+        kind = locate(compose([f"{group}={name}"])[group]["_target_"])
+        assert idle_keys._idle(kind(), problem if group == "algo" else set()), name
+
+
+@pytest.mark.parametrize(("algo", "key"), [("mappo", "epochs"), ("reinforce", "samples"), ("qmix", "mixer_size")])
+def test_a_schedule_is_refused_for_a_key_that_is_read_only_at_the_start(brief, algo, key):
+    with pytest.raises(UserError, match=f"algo.{key} cannot change during training"):
+        brief(algo=algo, schedules={f"algo.{key}": lambda _: 2})
 
 
 SMALL = {"steps": 4, "epochs": 2, "minibatches": 1, "updates": 2, "batch_size": 8, "buffer_size": 32, "lr": 0.05}
