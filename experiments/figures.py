@@ -1,9 +1,9 @@
-"""Measure how well an algorithm learns a task, and print a row for marl/config/measured.csv.
+"""Measure how well an algorithm learns a task, and print a row for experiments/measured.csv.
 
-    python experiments/figures.py "task=spread algo=mappo" ["task=vmas task.scenario=balance" ...]
+    python -m experiments.figures "task=spread algo=mappo" ["task=vmas task.scenario=balance" ...]
 
 The seeds 0 to 4 are one `marl train` on one thread. Finished runs are kept, so the command can be stopped and run
-again. Fill in the row's verdict, append it to that file, and run `python experiments/tables.py`.
+again. Fill in the row's verdict, append it to that file, and run `python -m experiments.tables`.
 """
 
 import argparse
@@ -19,10 +19,10 @@ import sys
 from pathlib import Path
 
 import marl
+from experiments.measured import Measurement
 from marl.analysis.run_language import analyse_run
 from marl.config.choices import choice_for
 from marl.config.compose import compose
-from marl.config.measured import Measurement
 
 SEEDS = [0, 1, 2, 3, 4]
 

@@ -22,7 +22,7 @@ import torch
 import marl
 from marl.cli import main
 from marl.config.compose import compose
-from marl.config.targets import add_import_path
+from marl.runs.locating import add_import_path
 from tests.support import tiny_models
 from tests.support.programs import Interpreted
 

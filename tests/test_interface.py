@@ -12,14 +12,14 @@ from marl.cli import parser
 from marl.config.choices import choices
 from marl.config.compose import compose
 from marl.config.schema import RunConfig
-from marl.config.targets import locate
+from marl.runs.locating import locate
 
 PINNED = Path(__file__).with_name("interface.txt")
 INTERNAL = {
     *("divide", "for_stack", "lr_scale", "per_seed", "stackable", "style", "unused", "workload", "make_policy"),
     *("compile", "fetch", "needs_actions", "remember", "sequences", "update_normaliser", "explore"),
     *("keeps_next", "without_next", "needs_all_groups", "schedulable", "auxiliary_losses", "temperature_at", "repeats"),
-    *("native", "round_length", "unroll"),
+    *("native", "round_length", "unroll", "idle_keys", "needs"),
     *("cpu_only", "evaluation_envs", "imports", "make", "simulation", "warning"),
     *("padded", "deal", "layout", "own_reward", "score", "picture", "from_seeds", "seeds", "keys", "rows", "catch_up"),
 }

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from marl.config.compose import compose
-from marl.config.execution import Execution
 from marl.config.schema import RunConfig
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 from marl.training.rollout import GameRollout
 

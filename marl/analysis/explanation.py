@@ -9,7 +9,6 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from marl.algorithms.base import Learner
-from marl.config.live_keys import LiveKeys
 from marl.config.policies import policy_of
 from marl.config.schema import RunConfig
 from marl.envs.tasks import open_env, whole_blocks
@@ -27,6 +26,7 @@ from marl.nets.team_actor import TeamEncoder
 from marl.randomness import Random
 from marl.specs.contract import Contract
 from marl.specs.spaces import Space, dotted
+from marl.training.live_keys import LiveKeys
 from marl.training.rollout import make_rollout
 from marl.training.updating import make_updaters
 

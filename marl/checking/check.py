@@ -12,7 +12,7 @@ from marl.checking.probe import envs_to_check
 from marl.config.groups import algo_of
 from marl.config.policies import describe_start, policy_of, warm_start
 from marl.config.schema import RunConfig
-from marl.config.targets import options_of, targets_in
+from marl.config.targets import options_of
 from marl.devices.choice import device_for, made_current
 from marl.envs.tasks import open_env
 from marl.errors import UserError
@@ -22,6 +22,7 @@ from marl.nets.actor import Actor
 from marl.nets.modules import name_of
 from marl.nets.policy import Policy
 from marl.randomness import Random
+from marl.runs.locating import targets_in
 from marl.specs.contract import Contract
 from marl.specs.spaces import Space, dotted
 from marl.training.rollout import make_rollout

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from marl.config import targets
-from marl.config.trust import names_of_outside_code
 from marl.errors import UserError
 from marl.nets.actor import BaseActor
 from marl.nets.distributions import Style
@@ -18,6 +17,7 @@ from marl.nets.own_actor import make_actor
 from marl.nets.players import Pool, RandomPlayer, ScriptedPlayer
 from marl.nets.stacking import join_states
 from marl.randomness import Random
+from marl.runs.trust import names_of_outside_code
 from marl.settings import checked, nameable, shown
 from marl.specs.contract import Contract, Group
 from marl.specs.counts import but_for_counts

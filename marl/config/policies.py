@@ -7,11 +7,11 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from marl.config import targets
-from marl.config.groups import algo_of, make_policy, model_of, require_known_groups
+from marl.config.groups import GroupConfig, algo_of, model_of, require_known_groups
 from marl.config.held_out import require_same_features, require_unseen
+from marl.config.learners import make_policy
 from marl.config.partners import make_partner, runs_in, spec_differences
 from marl.config.schema import RunConfig
-from marl.config.trust import names_of_outside_code
 from marl.envs.statistics import normalisers, require_same_statistics, start_from
 from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
@@ -19,15 +19,16 @@ from marl.nets.modules import with_frozen_matched
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.runs.borrowed import lineage, read_actors
+from marl.runs.trust import names_of_outside_code
 from marl.specs.contract import Contract
 
 
 def borrow(config: RunConfig) -> dict[str, Any]:
     """Read the runs that one seed's config names and check their data, unless `config.borrowed` has them already."""
     partners = [(name, run) for name, partner in config.partners.items() for run in runs_in(partner)]
-    wanted = [(f"The policy of '{name}'", run) for name, run in partners]
+    wanted: list[tuple[str, str | None]] = [(f"The policy of '{name}'", run) for name, run in partners]
     wanted += [("init_from", config.init_from)]
-    wanted += [(f"groups.{name}.init_from", node.get("init_from")) for name, node in config.groups.items()]
+    wanted += [(f"groups.{name}.init_from", group.init_from) for name, group in config.groups.items()]
     read = {}
     for key, run in wanted:
         if run and run not in config.borrowed and run not in read and not config.teacher_in_checkpoint:
@@ -79,7 +80,8 @@ def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> 
         return policy
     borrowed, algos = list(map(borrow, members)), [algo_of(config.groups, name, config.algo) for name in learners]
     _keep_normalisers(config, learners)
-    allowed = names_of_outside_code([config.groups, targets.describe(config.model)])
+    groups = [group.to_dict() for group in config.groups.values()]
+    allowed = names_of_outside_code([groups, targets.describe(config.model)])
     styles = [algo.style for algo in algos if algo.needs_all_groups][:1]
     partners = {
         group.name: make_partner(rng.fork("actor", group.name), group, own, borrowed, allowed, styles)
@@ -97,8 +99,8 @@ def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
     The config's sections change in place, as all seeds share them, and the run stores them so.
     """
     normalised = []
-    for name in (name for name in learners if not config.groups.get(name, {}).get("same_as")):
-        record = config.borrowed.get(config.groups.get(name, {}).get("init_from") or config.init_from, {})
+    for name in (name for name in learners if not config.group(name).same_as):
+        record = config.borrowed.get(config.group(name).init_from or config.init_from or "", {})
         if record.get("kept") or name not in record.get("groups", ()):
             continue
         if record["groups"][name]["model"].get("normalise"):
@@ -112,8 +114,7 @@ def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
         config.model.normalise = True
     for name in normalised:
         if not model_of(config.groups, name, config.model).normalise:
-            node = config.groups.setdefault(name, {})
-            node["model"] = (node.get("model") or {}) | {"normalise": True}
+            config.groups.setdefault(name, GroupConfig()).model["normalise"] = True
 
 
 def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[str, Any]]:
@@ -121,13 +122,13 @@ def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[s
     `taken` or are `new`."""
     config, report = members[0], {}
     for actor in policy.actors:
-        own = config.groups.get(actor.group.name, {})
-        if not (actor.frozen or own.get("same_as")) and (run := own.get("init_from") or config.init_from):
+        own = config.group(actor.group.name)
+        if not (actor.frozen or own.same_as) and (run := own.init_from or config.init_from):
             report[actor.group.name] = _take_layers(actor, run, [borrow(member)[run] for member in members])
     actors = {actor.group.name: actor for actor in policy.actors}
     for name, own in config.groups.items():
-        if own.get("same_as") in report:  # The other may now hold frozen weights that are not its constructor's.
-            theirs = actors[own["same_as"]].state_dict(keep_vars=True)
+        if own.same_as in report:  # The other may now hold frozen weights that are not its constructor's.
+            theirs = actors[own.same_as].state_dict(keep_vars=True)
             with_frozen_matched(actors[name], theirs)
             actors[name].load_state_dict(
                 dict(zip(actors[name].state_dict(), theirs.values(), strict=True)), assign=True
@@ -136,7 +137,7 @@ def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[s
     for name in unfit:
         record = config.borrowed[report[name]["run"]]
         expected = name in record["groups"] and not record.get("kept")
-        if expected or len(unfit) == len(report) or config.groups.get(name, {}).get("init_from"):
+        if expected or len(unfit) == len(report) or config.group(name).init_from:
             raise UserError(
                 f"No weights of {report[name]['run']} fit '{name}': {report[name]['cause']}. Use the task and model "
                 "keys in that run's config.yaml, or start only the other groups from it, with groups.NAME.init_from."

@@ -34,3 +34,9 @@ class PopulationConfig(Settings):
         if both := set(self.reset) & set(self.frozen):
             raise BadSetting(f"reset and population.frozen both name {sorted(both)}. A group can be only one of them.")
         self.teacher = self.teacher and str(Path(self.teacher).absolute())
+
+    def idle_keys(self) -> dict[str, str]:
+        """Return the keys that have no effect, each with what it would need."""
+        if self.imitation_steps:
+            return {}
+        return dict.fromkeys(("imitation_lr", "imitation_examples"), "population.imitation_steps")

@@ -5,7 +5,6 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from marl.config.provenance import require_unchanged_files
 from marl.config.schema import build_section, wrap_task
 from marl.devices.choice import CPU
 from marl.envs.tasks import Task, open_env
@@ -17,6 +16,7 @@ from marl.nets.own_actor import make_actor
 from marl.nets.players import Pool
 from marl.nets.policy import Policy
 from marl.randomness import Random
+from marl.runs.provenance import require_unchanged_files
 from marl.specs.contract import Contract, Group
 from marl.specs.counts import but_for_counts
 

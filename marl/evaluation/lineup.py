@@ -9,13 +9,13 @@ from tensordict import TensorDictBase
 
 from marl.config.names import partner_node
 from marl.config.partners import checked_partner, make_partner, require_same_specs, runs_in
-from marl.config.trust import names_of_outside_code, trusted_config
 from marl.envs.statistics import require_same_statistics
 from marl.errors import UserError, unknown
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.runs.borrowed import read_actors
 from marl.runs.folder import RunFolder
+from marl.runs.trust import names_of_outside_code, trusted_config
 from marl.settings import shown
 from marl.specs.contract import Contract
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from marl.config import targets
+from marl.config.overrides import with_override
 from marl.config.schema import build_section
 from marl.data.source import format_of
 from marl.envs.channel import Channel
@@ -18,6 +18,7 @@ from marl.games.data_keys import COLUMN_KEYS, GRID_KEYS
 from marl.games.objects import Objects
 from marl.games.pointing import Pointing
 from marl.games.rewards import OwnReward
+from marl.runs import locating
 from marl.settings import checked, nameable, shown
 
 Place = Annotated[Path, AfterValidator(nameable)]
@@ -27,10 +28,10 @@ def with_keys(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Task:
     """The task of a run's config. Keys may be nested or dotted; `channel.KEY` reaches a channel that the run added."""
     changes, node = nested(changes), dict(config["task"])
     if config.get("channel") and "channel" not in node and isinstance(changes.get("channel"), Mapping):
-        config = {**config, "channel": _merged(config["channel"], changes.pop("channel"))}
+        config = with_override(config, "channel", changes.pop("channel"), replace_objects=True)
     for key in _outdated(task_class(config) or object, changes):
         node.pop(key, None)
-    task: Task = build_section({**config, "task": _merged(node, changes)}, "task")
+    task: Task = build_section(with_override({**config, "task": node}, "task", changes, replace_objects=True), "task")
     return task
 
 
@@ -40,25 +41,17 @@ def nested(changes: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in changes.items():
         if not isinstance(key, str):
             raise UserError(f"The keys of a task are names such as 'noise', got {shown(key)}.")
-        for name in reversed(key.removeprefix("task.").split(".")):
-            value = {name: value}
-        tree = _merged(tree, value)
-    return tree
+        tree = with_override(tree, f"task.{key.removeprefix('task.')}", value, replace_objects=True)
+    return tree.get("task", {})
 
 
 def task_class(config: Mapping[str, Any]) -> Any:
     """The class or function that a run's config names, or None if it existed only in the script that trained it."""
     for folder in checked("import_path", config.get("import_path", ()), tuple[str, ...]):
-        targets.add_import_path(folder)
+        locating.add_import_path(folder)
     with contextlib.suppress(UserError, KeyError, TypeError):
-        return targets.locate(config["task"]["_target_"])
+        return locating.locate(config["task"]["_target_"])
     return None
-
-
-def _merged(node: Any, change: Any) -> Any:
-    if not (isinstance(node, Mapping) and isinstance(change, Mapping)) or "_target_" in change:
-        return change
-    return {**node, **{key: _merged(node.get(key), value) for key, value in change.items()}}
 
 
 def _outdated(kind: Any, changes: Mapping[str, Any]) -> list[str]:

@@ -7,9 +7,7 @@ from typing import Any
 
 from marl.config.held_out import require_same_features, require_unseen, things_of
 from marl.config.policies import policy_of
-from marl.config.provenance import AsTrained, as_trained, rename_modules
 from marl.config.schema import Episodes, Seed, checked_for_play, config_for_play
-from marl.config.trust import names_of_outside_code, trusted_config
 from marl.data.records import same_data
 from marl.devices.capacity import explaining_lack_of_memory
 from marl.devices.choice import choose_device, made_current
@@ -23,6 +21,8 @@ from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.runs.borrowed import lineage
 from marl.runs.folder import CHECKPOINTS, RunFolder
+from marl.runs.provenance import AsTrained, as_trained, rename_modules
+from marl.runs.trust import names_of_outside_code, trusted_config
 from marl.settings import checked
 from marl.specs.contract import Contract
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from marl.config.execution import Execution
 from marl.config.fine_tuning import fine_tuning_groups
 from marl.config.schema import RunConfig
 from marl.envs.tasks import source_of
@@ -23,6 +22,7 @@ from marl.kernels.toolchain import missing_compiler
 from marl.launch.stepping_down import fault_marker
 from marl.nets.models import GRU, TeamModel
 from marl.precision import Precision
+from marl.training.execution import Execution
 
 STEPS_THAT_PAY = 1_000
 """With an empty cache, compiling takes about as long as it saves on this many gradient steps of small MLPs."""

@@ -9,12 +9,8 @@ from typing import Any
 
 import torch
 
-from marl.config.effects import require_whole_effect
 from marl.config.policies import borrow, describe_start
-from marl.config.provenance import changes_for_resuming, sources_of
 from marl.config.schema import RunConfig, describe_task
-from marl.config.targets import IN_MEMORY, targets_in
-from marl.config.trust import trusted_config, vouch
 from marl.data.encoding import encoding_on
 from marl.devices.choice import device_for, require_gpu
 from marl.envs.tasks import source_of
@@ -31,11 +27,15 @@ from marl.ranks import Ranks
 from marl.runs import locks, wandb_sweep
 from marl.runs.borrowed import BORROWED
 from marl.runs.folder import Run, RunFolder
+from marl.runs.locating import IN_MEMORY, targets_in
+from marl.runs.provenance import changes_for_resuming
 from marl.runs.records import BOOKKEEPING, Records
-from marl.runs.sources import write_sources
+from marl.runs.sources import sources_of, write_sources
+from marl.runs.trust import trusted_config, vouch
 from marl.settings import checked
 from marl.specs.contract import Contract
 from marl.training.batch_checks import Diverged
+from marl.training.effects import require_whole_effect
 
 RESUME_KEYS = ("frames", "device", "progress", "compile", "task")
 """What may be given again on resuming. `task` is for one that the config cannot import."""
@@ -50,7 +50,8 @@ def start(config: RunConfig) -> list[Run]:
         locks.require_unused(chosen)
     device, reason = _prepare(config, ranks)
     data = _read_data(config, device)
-    borrowed, sources = {name: borrow(member) for name, member in members.items()}, sources_of(config)
+    borrowed = {name: borrow(member) for name, member in members.items()}
+    sources = sources_of(config.to_dict(), config.task)
 
     def fill(name: str, folder: RunFolder) -> None:
         if borrowed[name]:
@@ -170,7 +171,8 @@ def _resume_stack(stack: Sequence[Unfinished], ranks: Ranks, root: Path) -> None
     began = "compile" in summary
     execution = kept_execution(config, device, summary) if began else choose_execution(config, device)
     with open_trainer([run.config for run in stack], device, ranks.share(execution), ranks) as trainer:
-        records, sources = Records([run.folder for run in stack], trainer.contract), sources_of(config)
+        records = Records([run.folder for run in stack], trainer.contract)
+        sources = sources_of(config.to_dict(), config.task)
         if checkpoints:
             trainer.earlier_seconds = summary.get("seconds", {})
             trainer.contract.require_match(Contract.from_dict(checkpoints[0]["contract"]))

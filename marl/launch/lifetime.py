@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from marl.config.execution import Execution
-from marl.config.idle_keys import note_idle_keys
 from marl.config.schema import RunConfig
 from marl.devices.capacity import explaining_lack_of_memory
 from marl.devices.choice import made_current
 from marl.envs.game_env import GameEnv
 from marl.launch.encoder_memory import require_room_for_encoders
 from marl.launch.footprint import open_if_it_fits
+from marl.launch.idle_keys import note_idle_keys
 from marl.notices import optional_output
 from marl.ranks import ALONE, Ranks
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 

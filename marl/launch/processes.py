@@ -22,13 +22,13 @@ import cloudpickle
 import torch
 
 from marl import stopping
-from marl.config import targets
 from marl.config.schema import RunConfig
 from marl.envs.tasks import open_env
 from marl.errors import UserError
 from marl.launch import sharing
 from marl.launch.unfinished import resume_command
 from marl.notices import log, optional_output
+from marl.runs import locating
 from marl.runs.folder import RunFolder
 
 Train = Callable[[Path], Any]
@@ -92,9 +92,9 @@ def _side_by_side(
 ) -> tuple[list[Path], str]:
     """Returns the runs that could not be sent to a process, and why."""
     stored = {path: config.to_dict() for path, config in runs.items()}
-    names = (name for name in targets.targets_in(stored) if name.startswith((targets.IN_MEMORY, "__main__.")))
+    names = (name for name in locating.targets_in(stored) if name.startswith((locating.IN_MEMORY, "__main__.")))
     try:
-        work = cloudpickle.dumps((train, {name: targets.locate(name) for name in names}))
+        work = cloudpickle.dumps((train, {name: locating.locate(name) for name in names}))
     except Exception as error:
         return list(runs), f"the task cannot be sent to another process ({error})"
     log(f"{_cause(runs)}, so these {len(runs)} seeds train in processes, {lanes} at a time.")
@@ -144,7 +144,7 @@ def serve(letter: str) -> None:
     reply = Path(letter).with_suffix(".error")
     try:
         train, objects = pickle.loads(work)
-        targets.remember(objects)
+        locating.remember(objects)
         # What the user's script set up, such as a registered Gymnasium id, is not here.
         config = RunConfig.from_dict(stored)
         open_env(config.task, config.num_envs, torch.device("cpu")).close()

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from marl import stopping
-from marl.config.provenance import require_unchanged_files
 from marl.data.cells import printable
 from marl.envs.adapters.workers import WorkerFailed
 from marl.errors import CannotCompile, UserError
@@ -22,6 +21,7 @@ from marl.notices import log
 from marl.runs.console import Progress, format_scores, format_seconds
 from marl.runs.folder import CannotWrite, RunFolder, package_versions
 from marl.runs.migrations.scores import always_picks_by_score, releases_of
+from marl.runs.provenance import require_unchanged_files
 from marl.runs.records import Records
 from marl.training.batch_checks import Diverged
 from marl.training.loop import Trainer

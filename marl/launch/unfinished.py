@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from marl.config.schema import RunConfig, describe_task
-from marl.config.targets import IN_MEMORY
-from marl.config.trust import outside_code
 from marl.errors import UserError
 from marl.evaluation.conditions import require_same_data
 from marl.nets.stacking import PER_SEED
 from marl.notices import log
 from marl.runs.folder import RunFolder
+from marl.runs.locating import IN_MEMORY
+from marl.runs.trust import outside_code
 from marl.specs.spaces import Key, dotted, unnest
 
 

@@ -18,6 +18,8 @@ from marl.layers import Linear, RNNCell, weighted_sum
 class CommNet(marl.TeamModel):
     """Each agent hears the mean of the others' states."""
 
+    idle_keys = marl.TeamModel.idle_keys  # The cell reads none of the keys that can be idle.
+
     def make_cell(self, rng: marl.Random) -> nn.Module:
         return CommNetCell(rng, self.memory_size, self.rounds)
 

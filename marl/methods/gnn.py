@@ -26,6 +26,8 @@ class GNN(marl.TeamModel):
     position: str | Annotated[tuple[int, ...], Field(min_length=1)] = "position"
     """The entry of the observation that holds an agent's place, or its indices in an observation that is one vector."""
 
+    idle_keys = marl.TeamModel.idle_keys  # The cell reads none of the keys that can be idle.
+
     def make_cell(self, rng: marl.Random, observation: Any, n_agents: int) -> nn.Module:
         entries = dict(observation.items()) if hasattr(observation, "items") else {}
         if "neighbours" in entries and entries["neighbours"].shape != (n_agents,):

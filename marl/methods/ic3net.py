@@ -23,6 +23,8 @@ class IC3Net(marl.TeamModel):
     gate: Literal["learned", "open"] = "learned"
     """The authors keep it `open` on the traffic junction."""
 
+    idle_keys = marl.TeamModel.idle_keys  # The cell reads none of the keys that can be idle.
+
     def make_cell(self, rng: marl.Random) -> nn.Module:
         return IC3NetCell(rng, self.memory_size, self.rounds, gated=self.gate == "learned")
 

@@ -26,6 +26,8 @@ class TarMAC(marl.TeamModel):
     """The width of a signature and of a query."""
     value_size: Annotated[int, Field(ge=1, le=4096)] = 32
 
+    idle_keys = marl.TeamModel.idle_keys  # The cell reads none of the keys that can be idle.
+
     def make_cell(self, rng: marl.Random) -> nn.Module:
         return TarMACCell(rng, self.memory_size, self.key_size, self.value_size, self.rounds)
 

@@ -12,8 +12,6 @@ from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from marl import stopping
-from marl.config.execution import Execution
-from marl.config.live_keys import LiveKeys
 from marl.config.policies import policy_of, take_statistics, warm_start
 from marl.config.schema import RunConfig
 from marl.envs.adapters.workers import WorkerFailed
@@ -31,8 +29,10 @@ from marl.runs.records import Records
 from marl.stopwatch import Stopwatch
 from marl.training.batch_checks import EpisodeScores, require_finite
 from marl.training.callbacks import Callbacks, callbacks_of
+from marl.training.execution import Execution
 from marl.training.held_state import HeldState
 from marl.training.iteration import Iteration
+from marl.training.live_keys import LiveKeys
 from marl.training.rollout import make_rollout
 from marl.training.selection import best_key, merit
 from marl.training.updating import make_updaters

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from marl.algorithms.auxiliary import StackedLoss
 from marl.algorithms.base import Learner
 from marl.algorithms.plain_networks import stacked_learner
-from marl.config.effects import require_effect
-from marl.config.groups import Team, teams_of
-from marl.config.live_keys import LiveKeys
+from marl.config.learners import Team, teams_of
 from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
 from marl.handover import handover
@@ -26,6 +24,8 @@ from marl.notices import log
 from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
 from marl.training.batch_functions import BatchFunction, Table
+from marl.training.effects import require_effect
+from marl.training.live_keys import LiveKeys
 from marl.training.optimiser import Optimiser
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from marl.compile.lowering.steps import KernelCall
 from marl.compile.part import Part
 from marl.compile.tracing import trace
 from marl.config.compose import compose
-from marl.config.execution import Execution
 from marl.config.schema import RunConfig
 from marl.precision import products_in
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 pytestmark = pytest.mark.slow

@@ -20,11 +20,11 @@ from marl.compile.compiler import Compiler
 from marl.compile.errors import NotCompiled
 from marl.compile.simplifying import simplified
 from marl.compile.tracing import trace
-from marl.config.execution import Execution
 from marl.errors import Miscompiled
 from marl.games.spread import Spread
 from marl.randomness import Random
 from marl.stopwatch import Stopwatch
+from marl.training.execution import Execution
 from tests.compile.cases import CASES, Branching, Counting, Curriculum, Own, Scheduled
 from tests.support import probes
 from tests.support.shortcuts import assert_identical_runs, trainer

@@ -14,8 +14,8 @@ from experiments.gpu import simulation
 from experiments.gpu.__main__ import main
 from marl.compile.cuda import driver
 from marl.compile.target import Target
-from marl.config.execution import Execution
 from marl.launch import execution
+from marl.training.execution import Execution
 from tests.compile.cases import CASES, Own, Scheduled
 from tests.compile.test_checks import OutOfRange
 from tests.support import probes

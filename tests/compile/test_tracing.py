@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import marl
 from marl.algorithms.ppo import PPOLearner
 from marl.compile import decompositions
-from marl.config.execution import Execution
+from marl.training.execution import Execution
 from tests.compile.cases import CASES, Branching, Counting, Curriculum, Own, Scheduled
 from tests.support import probes
 from tests.support.shortcuts import trainer

@@ -48,7 +48,7 @@ def test_a_factory_of_single_envs_is_called_once_for_each(brief):
 def test_a_lambda_is_found_again_in_this_process_only(brief, monkeypatch):
     run = brief(lambda n: Line(n, limit=3))
     assert marl.evaluate(marl.load(run)) == run.summary["eval"]
-    monkeypatch.setattr("marl.config.targets._in_memory", {})
+    monkeypatch.setattr("marl.runs.locating._in_memory", {})
     policy = marl.load(run)
     with pytest.raises(marl.UserError, match="task="):
         marl.evaluate(policy)

@@ -12,7 +12,7 @@ import pytest
 import marl
 from marl.config.choices import choices
 from marl.config.compose import compose
-from marl.config.targets import locate
+from marl.runs.locating import locate
 from marl.specs.layout import flag
 from tests.support.exports import Everything, assert_agrees, shaken
 from tests.support.picking import Busy, rising

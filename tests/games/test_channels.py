@@ -8,12 +8,12 @@ import torch
 from torchrl.data import Categorical
 
 import marl
-from marl.config.trust import outside_code
 from marl.games.referential import Referential
 from marl.methods.continuous_channel import ContinuousChannel
 from marl.methods.vector_quantised import VQSpeaker
 from marl.nets.distributions import SquashedGaussian
 from marl.randomness import Random
+from marl.runs.trust import outside_code
 from tests.support.shortcuts import assert_identical_runs, collect, trainer
 
 CHANNELS = {"continuous": {"task.channel": "continuous", "task.noise": 0.1}, "vq": {"model.speaker": "vq"}}

@@ -8,9 +8,9 @@ import yaml
 
 import marl
 from marl.config.choices import CONF, choices
-from marl.config.targets import locate
 from marl.games.knapsack import Knapsack, fits
 from marl.games.tsp import TSP
+from marl.runs.locating import locate
 from tests.support.picking import TINY, first_feature, rising
 
 SQUARE = torch.tensor([[[0.0, 0], [1, 0], [1, 1], [0, 1]]])

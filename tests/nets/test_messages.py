@@ -7,7 +7,7 @@ import marl
 from marl.algorithms.gumbel import Gumbel
 from marl.algorithms.ppo import MAPPO
 from marl.config.choices import choices
-from marl.config.groups import make_policy
+from marl.config.learners import make_policy
 from marl.config.schema import build_section
 from marl.games.referential import Referential
 from marl.nets.models import MLP

@@ -66,7 +66,7 @@ def test_a_wrong_script_is_refused_with_the_cause(brief, script, cause):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_pool_draws_one_member_for_each_episode(compiled, interpreted):
-    from marl.config.execution import Execution
+    from marl.training.execution import Execution
 
     groups = {"right": {"policy": [rock, paper, scissors]}}
     run = trainer(Duel(), MAPPO(steps=4), num_envs=64, groups=groups, execution=Execution(compiled))

@@ -7,8 +7,8 @@ import sys
 from collections import Counter
 
 from marl.config.compose import compose
-from marl.config.execution import Execution
 from marl.config.schema import RunConfig
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 from tests.support import stand_in
 

@@ -1,9 +1,9 @@
 import torch
 
-from marl.config.execution import Execution
 from marl.config.schema import EvalConfig, RunConfig
 from marl.nets.models import MLP
 from marl.runs.folder import RunFolder
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 ALGORITHMS = ["mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix", "reinforce"]

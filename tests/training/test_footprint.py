@@ -8,10 +8,10 @@ from torch.profiler import ProfilerActivity, profile
 
 import marl
 from marl.config.compose import compose
-from marl.config.execution import Execution
 from marl.config.schema import RunConfig
 from marl.devices import capacity
 from marl.launch.footprint import least_bytes
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 CPU, GIB = torch.device("cpu"), 2**30

@@ -150,7 +150,7 @@ def test_callbacks_and_schedules_come_from_the_command_line_and_need_trust(cli, 
     run = marl.Run("sweep/callbacks.stop.after=32")
     rows = [row for row in run.metrics if "train/return" in row]
     assert [(row["schedule/algo.lr"], row["schedule/algo.entropy"]) for row in rows] == [(1e-2, 0.5), (5e-3, 0.5)]
-    monkeypatch.setattr("marl.config.trust._vouched", {})
+    monkeypatch.setattr("marl.runs.trust._vouched", {})
     assert "callbacks.stop._target_: 'mine.Stop'" in cli(["resume", str(run.dir)])[2]
 
 

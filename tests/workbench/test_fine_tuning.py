@@ -42,7 +42,7 @@ def test_fine_tuning_learns_changes_every_weight_and_reloads_to_the_same_score(t
     assert cli(f"train {keys} algo=gumbel algo.lr=5e-3 num_envs=64 frames=6000 eval.every=6000 run_dir=run")[0] == 0
     run = marl.Run("run")
     assert run.summary["eval"]["success"] > 0.5 and run.summary["eval"]["episodes"] == 256  # Chance is 0.2.
-    monkeypatch.setattr("marl.config.trust._vouched", {})  # As in another process.
+    monkeypatch.setattr("marl.runs.trust._vouched", {})  # As in another process.
     assert marl.evaluate(marl.load(run)) == run.summary["eval"]
     weights = {name for name, _ in marl.Pretrained(task["task.encoder"]).named_parameters()}
     assert changed(run, task) == [weights, weights]

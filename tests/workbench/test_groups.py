@@ -131,7 +131,7 @@ def test_an_optimiser_from_the_command_line_needs_no_trust_and_resumes_exactly(c
     line = "train algo.optimiser=rmsprop algo.optimiser.momentum=0.5 groups.listener.algo.optimiser=SGD"
     line += " seeds=[0,1] num_envs=8 eval.episodes=8"
     assert cli(f"{line} frames=32 run_dir=cut")[0] == cli(f"{line} frames=64 run_dir=whole")[0] == 0
-    monkeypatch.setattr("marl.config.trust._vouched", {})
+    monkeypatch.setattr("marl.runs.trust._vouched", {})
     assert cli("resume cut frames=64")[0] == 0
     assert_identical_runs(marl.Run("cut/seed_1"), marl.Run("whole/seed_1"))
     assert marl.Run("cut/seed_1").config["groups"]["listener"]["algo"] == {"optimiser": {"_target_": "torch.optim.SGD"}}

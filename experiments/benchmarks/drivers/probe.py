@@ -10,9 +10,9 @@ from protocol import Job, serve
 from torch.utils.flop_counter import FlopCounterMode
 
 from marl.config.compose import compose
-from marl.config.execution import Execution
 from marl.config.schema import RunConfig
 from marl.launch.execution import choose_execution, has_bf16
+from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 CPU = torch.device("cpu")
