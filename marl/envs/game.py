@@ -187,3 +187,11 @@ class Game(Settings):
         By default the picture lists the state's tensors.
         """
         draw_tensors({name: x for name, x in state.items() if not name.startswith("_")}, canvas)
+
+
+def vouches(kind: Any, claim: str, methods: Sequence[str]) -> bool:
+    """Whether a game's class sets the attribute `claim`, and no subclass has since replaced one of these methods."""
+    claimant = next((base for base in getattr(kind, "__mro__", ()) if claim in vars(base)), None)
+    if claimant is None or not getattr(kind, claim):
+        return False
+    return all(getattr(kind, name) is getattr(claimant, name) for name in methods)

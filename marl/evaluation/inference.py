@@ -12,11 +12,11 @@ from torch import Tensor
 
 from marl.config.schema import Seed, build_section
 from marl.data.sets import Sets, drained
+from marl.envs.game import vouches
 from marl.envs.tasks import Task, open_env
 from marl.errors import UserError
 from marl.evaluation.task_keys import task_class, with_keys
 from marl.games.picking import Picking
-from marl.games.tsp import TSP, in_unit_square
 from marl.nets.actor import Actor
 from marl.nets.policy import Policy
 from marl.notices import log
@@ -52,8 +52,8 @@ def solve(
     given, repeats = Sets.of(instances), best_of or 1
     count, n, features = given.items.shape
     actor = _resized(policy, n, features)
-    if tours := _is_tsp(task_class(policy.origin) or type(task)):
-        sets = Sets.of(instances, in_unit_square)
+    if rescaled := _ignores_scale(task_class(policy.origin) or type(task)):
+        sets = Sets.of(instances, _in_unit_square)
     else:
         sets = given
         if not extrapolate:
@@ -81,7 +81,7 @@ def solve(
         noise = Random(keys[rows]).split(repeats).uniform(1, action.space.components)[None]
         indices: Tensor = (joint.sample(noise) if best_of else joint.mode())[action.space.key][0, :, 0]
         if judge:
-            if tours and not _is_tsp(type(judge)):
+            if rescaled and not _ignores_scale(type(judge)):
                 items = torch.as_tensor(given.items[rows.numpy()], device=device).repeat_interleave(repeats, 0)
             rewards = judge.score(items, indices, size).view(-1, repeats)
             if not rewards.isfinite().all():
@@ -92,9 +92,14 @@ def solve(
     return solutions
 
 
-def _is_tsp(kind: Any) -> bool:
-    """A subclass with other points or another reward may well depend on the scale."""
-    return all(getattr(kind, name, None) is getattr(TSP, name) for name in ("deal", "score", "observe"))
+def _ignores_scale(kind: Any) -> bool:
+    return vouches(kind, "ignores_scale", ("deal", "score", "observe"))
+
+
+def _in_unit_square(points: np.ndarray) -> np.ndarray:
+    """Shift and scale points to fill it. Both axes share the scale, so the order of tours by length stays."""
+    shifted = points.astype(np.float64) - points.min(0)
+    return shifted / (shifted.max() or 1)
 
 
 def _require_scale_of_training(policy: Policy, sets: Sets, task: Task | None) -> None:

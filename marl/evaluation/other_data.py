@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,13 @@ import numpy as np
 from marl.config.schema import bare_task, build_section
 from marl.config.targets import describe
 from marl.data.cells import printable
-from marl.data.corpus import CPU
 from marl.data.dataset import listed
-from marl.data.meanings import digests
 from marl.data.preparation import Preparation
 from marl.data.records import file_changes, has_preparation, same_data
-from marl.data.seen import SEEN, Rows, seen_digests
+from marl.data.seen import Rows, seen_digests
 from marl.envs.tasks import Task, source_of
 from marl.errors import UserError
-from marl.games.data_keys import SOURCE_KEYS, SPLIT_KEYS
-from marl.games.objects import Objects
-from marl.games.pointing import HELD_OUT, Pointing, play_as_test
-from marl.games.signalling import Signalling
+from marl.games.on_data import OnData, without_language
 from marl.notices import log
 from marl.runs.migrations.readings import earlier_games
 
@@ -37,26 +32,27 @@ def require_same_data(task: Task, saved: Mapping[str, Any] | None) -> None:
     if record is not None and saved is None:
         raise UserError("The run has no data.json, so its data and splits cannot be checked. Put that file back.")
     if saved is not None and not same_data(record, saved):
-        key = "language" if same_data(_without_language(record), _without_language(saved)) else "path"
+        key = "language" if same_data(without_language(record), without_language(saved)) else "path"
         changes = list(file_changes(record, saved))
-        places = [getattr(game, own, None) for own in ([key, "listener_path"] if key == "path" else [key])]
-        files = "; ".join(f"{kind} in task.{own}: {printable(listed(names))}" for own, kind, names in changes)
+        places = [getattr(game, name, None) for name in ([key, "listener_path"] if key == "path" else [key])]
+        files = "; ".join(f"{kind} in task.{name}: {printable(listed(names))}" for name, kind, names in changes)
+        detail = f" ({files})" if files else ""
         raise UserError(
             f"The data in {' or '.join(map(str, filter(None, places))) or 'this task'} have changed since the run "
-            f"began: they or their splits differ from the run's data.json{f' ({files})' * bool(files)}. Restore the "
+            f"began: they or their splits differ from the run's data.json{detail}. Restore the "
             "data and the run's config.yaml, or train anew."
         )
 
 
 def _read_as_in_training(game: Any, saved: Mapping[str, Any] | None) -> None:
     """Give the game the run's encoders and, if its keys now lead to others, the run's reading and split."""
-    if not saved or not isinstance(game, Objects | Pointing):
+    if not saved or not isinstance(game, OnData):
         return
-    if isinstance(game, Objects) and (game.encoder or game.listener_encoder) and has_preparation(saved):
-        game.use_encoders_of(Preparation.from_dict(saved["preparation"]))
-    for candidate in itertools.chain([game], earlier_games(game, saved)):
+    game.use_encoders_of(saved)
+    candidates: Iterable[Any] = itertools.chain([game], earlier_games(game, saved))
+    for candidate in candidates:
         with contextlib.suppress(UserError):
-            if same_data(_without_language(candidate.data_record()), _without_language(saved)):
+            if same_data(without_language(candidate.data_record()), without_language(saved)):
                 state = vars(candidate).copy()
                 vars(game).clear()
                 vars(game).update(state)
@@ -79,18 +75,16 @@ class TrainingData:
     def preparation(self) -> Preparation | None:
         if has_preparation(record := self.record or {}):
             return Preparation.from_dict(record["preparation"]) if record["preparation"].get("format") else None
-        return self.game.preparation() if isinstance(self.game, Signalling) else None
+        return self.game.preparation() if isinstance(self.game, OnData) else None
 
     @property
     def seen(self) -> np.ndarray | None:
         """The digests of the rows that it trained or validated on. None stands for the whole grid."""
         if has_preparation(record := self.record or {}):
             return seen_digests(record)
-        if isinstance(game := self.game, Objects) and not game.path and game.split_by == "none":
-            return None
-        if isinstance(game, Signalling):
-            return np.concatenate([digests(game.load(CPU, split)) for split in SEEN])
-        record = source_of(game).data_record() or {}
+        if isinstance(self.game, OnData):
+            return self.game.training_digests()
+        record = source_of(self.game).data_record() or {}
         return seen_digests(record) if has_preparation(record) else np.zeros(0, dtype=np.uint64)
 
     def tie(self, task: Task, named: Collection[str] | None) -> None:
@@ -100,51 +94,29 @@ class TrainingData:
             named: the keys that were changed in the run's task, or None for a task that was given whole.
         """
         game = bare_task(task)
-        if isinstance(game, Objects) and (
-            type(game).load is Objects.load or type(game).data_record is Objects.data_record
-        ):
-            self._tie_objects(game, named)
-        elif isinstance(game, Pointing):
-            self._tie_instances(game, named)
-        else:
+        if not (isinstance(game, OnData) and game.file_keys()):
             self._compare(task, named)
-
-    def _tie_objects(self, game: Objects, named: Collection[str] | None) -> None:
-        moved = self._differs(game, SOURCE_KEYS) or bool({"path", "listener_path"} & set(named or ()))
-        if game.listener_path and named is not None and ("path" in named) != ("listener_path" in named):
-            raise UserError("This run's things are pairs, so give task.path and task.listener_path together.")
-        resplit = self._differs(game, SPLIT_KEYS)
-        if not (moved or resplit) and self._unchanged(game, named):
+            return
+        files = [key for key in game.file_keys() if getattr(game, key) is not None]
+        new_files = set(game.file_keys()) & set(named or ())
+        if len(files) > 1 and len(new_files) == 1:
+            raise UserError(f"This run's things are pairs, so give task.{files[0]} and task.{files[1]} together.")
+        moved, resplit = bool(new_files) or self._differs(game, game.source_keys), self._differs(game, game.split_keys)
+        if not (moved or resplit) and self._unchanged(task, named):
             return
         if named is not None and not moved:
             self.game  # noqa: B018 (It refuses data that have changed.)
-        if self.preparation is None:
-            self._compare(game, named)
-            return
         # A task that is given whole has the default split unless its author chose one.
-        default = game.split_by in ("random", "folders") and (game.split_share, game.split_seed) == (0.15, 0)
-        chosen = resplit and (bool(set(SPLIT_KEYS) & set(named)) if named is not None else not (default and game.path))
-        which: Rows = "all" if game.split_by == "none" else "split" if chosen else "unseen"
-        ids = {name for split in SEEN for name in (self.record or {}).get("ids", {}).get(split, ())}
-        game.test_like(self.preparation, self.seen, ids, which)
-        if moved or resplit or named is None:
-            log(game.data_account() or "")
-
-    def _tie_instances(self, game: Pointing, named: Collection[str] | None) -> None:
-        moved = named is None or bool({"path", "instances"} & set(named))
-        if (named is None or not moved) and self._unchanged(game, named):
-            return
-        if not moved:
-            self.game  # noqa: B018 (It refuses data that have changed.)
-        chosen = self._differs(game, ["split_share"]) and (named is not None or game.split_share != HELD_OUT)
-        which: Rows = "all" if not game.split_share else "split" if chosen else "unseen"
-        seen = self.seen if self.record else None
-        arrays = self.record["preparation"].get("arrays", ()) if self.record and has_preparation(self.record) else ()
-        if note := play_as_test(game, np.zeros(0, dtype=np.uint64) if seen is None else seen, which, arrays):
+        chosen = not game.has_default_split() if named is None else bool(set(game.split_keys) & set(named))
+        which: Rows = "all" if game.unsplit_by() else "split" if resplit and chosen else "unseen"
+        note = game.play_as_test(self, which)
+        if note is None:
+            self._compare(task, named)
+        elif note and (moved or resplit or named is None):
             log(note)
 
     def _compare(self, task: Task, named: Collection[str] | None) -> None:
-        """For a game whose record only it understands."""
+        """Warn if a game whose record only it understands has other data than the run."""
         if self._unchanged(task, named):
             return
         record = source_of(task).data_record()
@@ -160,19 +132,18 @@ class TrainingData:
         )
 
     def _differs(self, game: Any, keys: Collection[str]) -> bool:
+        """Whether the game has another value than the run's task for one of these keys."""
         return any(describe(getattr(game, key)) != self.config["task"].get(key) for key in keys)
 
     def _unchanged(self, task: Task, named: Collection[str] | None) -> bool:
-        if not (isinstance(game := bare_task(task), Objects) and self._differs(game, SOURCE_KEYS + SPLIT_KEYS)):
+        """Whether the task has the run's data and splits. `named` is as for `tie`."""
+        game = bare_task(task)
+        if isinstance(game, OnData) and not self._differs(game, game.source_keys + game.split_keys):
             _read_as_in_training(game, self.record)
         try:
             record, saved = source_of(task).data_record(), self.record
         except UserError:  # As when the data are too few to be split for more candidates.
             return False
         if named is None or {"language", "vocab_size", "message_length", "variable_length"} & set(named):
-            record, saved = _without_language(record), _without_language(saved)
+            record, saved = without_language(record), without_language(saved)
         return same_data(record, saved)
-
-
-def _without_language(record: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (record or {}).items() if key != "language"}

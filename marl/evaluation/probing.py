@@ -16,12 +16,11 @@ from marl.data.dataset import CHUNK, listed
 from marl.data.meanings import digests
 from marl.data.seen import SEEN, digests_of
 from marl.data.things import as_list, could_be_one, is_name, thing_features
+from marl.envs.game import vouches
 from marl.errors import UserError
 from marl.evaluation.conditions import adapted
 from marl.evaluation.other_data import TrainingData
 from marl.evaluation.task_keys import task_class
-from marl.games.objects import Objects
-from marl.games.signalling import Signalling
 from marl.nets.policy import Policy
 from marl.precision import products_in
 from marl.settings import checked, shown
@@ -68,19 +67,20 @@ def listen(policy: Policy, messages: Any, candidates: Any = None, *, agent: int 
         )
         raise UserError(f"This run's listener {has}.")
 
-    def answer(own: Policy, rows: Tensor, seen: Data) -> Tensor:
-        # A listener with memory has also seen the speaker's turn, with no message yet.
-        steps = [seen | {MESSAGE: torch.zeros_like(heard[rows])}] * own.recurrent + [seen | {MESSAGE: heard[rows]}]
-        return _act(own, _group(own.contract, "listener"), agent, steps)
+    def answer(resized: Policy, rows: Tensor, seen: Data) -> Tensor:
+        steps = [seen | {MESSAGE: heard[rows]}]
+        if resized.recurrent:  # It has also seen the speaker's turn, with no message yet.
+            steps.insert(0, seen | {MESSAGE: torch.zeros_like(heard[rows])})
+        return _act(resized, _group(resized.contract, "listener"), agent, steps)
 
     if candidates is None:
         return answer(policy, torch.arange(len(heard)), {})
     lineups = reader.lineups(candidates, len(heard))
-    sizes, picks = torch.tensor([len(own) for own in lineups]), torch.zeros(len(heard), dtype=torch.int64)
+    sizes, picks = torch.tensor([len(lineup) for lineup in lineups]), torch.zeros(len(heard), dtype=torch.int64)
     for size in sizes[sizes > 1].unique().tolist():
-        own = adapted(policy, _with_candidates(policy.contract, size))
+        resized = adapted(policy, _with_candidates(policy.contract, size))
         for rows in (sizes == size).nonzero()[:, 0].split(max(1, 2**24 // lineups[0][0].numel() // size)):
-            picks[rows] = answer(own, rows, {CANDIDATES: torch.stack([lineups[row] for row in rows.tolist()])})
+            picks[rows] = answer(resized, rows, {CANDIDATES: torch.stack([lineups[row] for row in rows.tolist()])})
     return picks
 
 
@@ -92,9 +92,8 @@ class _Things:
             raise UserError(f"Expected a policy from marl.load(run), got {type(policy).__name__}.")
         self._data, kind = TrainingData(policy.origin, policy.data_record), task_class(policy.origin)
         kind = kind or type(self._data.game)
-        ours = isinstance(kind, type) and issubclass(kind, Signalling)
-        ours = ours and all(getattr(kind, name).__module__.startswith("marl.") for name in ("load", "observe", "specs"))
-        if not ours or (like := self._data.preparation) is None:
+        readable = vouches(kind, "observes_features", ("load", "observe", "specs"))
+        if not readable or (like := self._data.preparation) is None:
             raise UserError(
                 "speak and listen work on referential, reconstruction and digits, in which marl knows how a thing "
                 f"becomes an observation. This run's task is {policy.origin['task']['_target_']}. Call the policy on "
@@ -171,7 +170,8 @@ class _Things:
         raise UserError(f"{shown(entry)} could be a row or a list of ids. Give candidates as dicts or a DataFrame.")
 
     def _by_id(self, ids: Sequence[str]) -> np.ndarray:
-        if not isinstance(game := self._data.game, Objects) or "ids" not in (self._data.record or {}):
+        game = self._data.game
+        if not hasattr(game, "with_id") or "ids" not in (self._data.record or {}):
             raise UserError(f"The run's data have no ids, so each thing must be a whole row. Got {listed(ids)}.")
         features, rows = game.with_id(ids, self._group)
         for name, own in zip(ids, rows, strict=True):

@@ -1,26 +1,17 @@
 """A run's task with some of its keys changed."""
 
 import contextlib
-import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import AfterValidator
+from typing import Any
 
 from marl.config import targets
 from marl.config.schema import build_section
-from marl.data.source import format_of
 from marl.envs.channel import Channel
 from marl.envs.tasks import Task
 from marl.errors import UserError
-from marl.games.data_keys import COLUMN_KEYS, GRID_KEYS
-from marl.games.objects import Objects
-from marl.games.pointing import Pointing
+from marl.games.on_data import OnData
 from marl.games.rewards import OwnReward
-from marl.settings import checked, nameable, shown
-
-Place = Annotated[Path, AfterValidator(nameable)]
+from marl.settings import checked, shown
 
 
 def with_keys(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Task:
@@ -63,25 +54,8 @@ def _merged(node: Any, change: Any) -> Any:
 
 def _outdated(kind: Any, changes: Mapping[str, Any]) -> list[str]:
     """The stored keys that applied only with the old values of those that change."""
-    keys: list[str] = []
     bases = getattr(kind, "__mro__", ())
-    if Objects in bases and "path" in changes:
-        path = changes["path"]
-        source = (
-            format_of(checked("task.path", path, Place).expanduser()) if isinstance(path, str | os.PathLike) else None
-        )
-        # The run's preparation knows what each column is for.
-        keys += [*COLUMN_KEYS, "sheet", *GRID_KEYS * bool(source), "text_column"]
-        keys += ["image_size"] * (source != "images" and "listener_path" not in changes)
-        keys += ["header"] * (source != "table") + ["duplicate_labels"] * (not source)
-    if Objects in bases and "views" in changes and changes["views"] is None:
-        keys.append("n_views")
-    if Objects in bases and "split_by" in changes:
-        keys += ["split_attribute"] * (changes["split_by"] != "values")
-        keys += ["split_share", "split_seed"] * (changes["split_by"] == "none")
-    if Pointing in bases and changes.keys() & {"path", "instances"}:
-        drawn = callable(source := changes.get("instances")) or isinstance(source, str)
-        keys += ["path", "instances", "arrays", "split_share" if drawn else "n_items"]
+    keys: list[str] = kind.outdated_keys(changes) if OnData in bases else []
     if OwnReward in bases and "reward" in changes and changes["reward"] is None:
         keys += ["reward_form", "reward_workers"]
     if OwnReward in bases and changes.get("reward_form", "python") != "python":

@@ -2,6 +2,7 @@
 
 import os
 import typing
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,6 +25,7 @@ from marl.settings import BadSetting, checked, nameable
 # The command line makes a number of a name such as 2024, and people leave the brackets off a list of one.
 Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(lambda names: [names] if type(names) in (str, int) else names)]
+Place = Annotated[Path, AfterValidator(nameable)]
 Model = Annotated[
     str,
     BeforeValidator(lambda name: os.path.abspath(name.expanduser()) if isinstance(name, Path) else name),
@@ -51,7 +53,7 @@ class DataKeys(Signalling):
     n_attributes: Annotated[int, Field(ge=1, le=48)] | None = None
     n_values: Annotated[int, Field(ge=2, le=4096)] | None = None
 
-    path: Annotated[Path, AfterValidator(nameable)] | None = None
+    path: Place | None = None
     """A table in text or .xlsx, a .npy or .npz file, or a folder of images, instead of the grid of attributes."""
     header: Header | None = None
     """Whether a table's first line names its columns, or `comment` if the comment above it does. Without a header,
@@ -75,8 +77,6 @@ class DataKeys(Signalling):
     """How many bits of a 16-bit pixel the camera fills."""
     duplicate_labels: Literal["first"] | None = None
     """With `first`, rows with the same features may have different labels, and the first of them is kept."""
-    reader_version: Literal[1] | None = None
-    """Refused, as a stored run's data are read as its data.json says."""
 
     encoder: Model | None = None
     """A pretrained model that makes features of images or texts: its name on the Hugging Face Hub, or its folder."""
@@ -89,7 +89,7 @@ class DataKeys(Signalling):
     """With `augment`, the speaker and the listener see different augmentations of an image."""
     n_views: Annotated[int, Field(ge=2, le=256, multiple_of=2)] | None = None
     """How many augmentations of each image are made. Each of the two gets half."""
-    listener_path: Annotated[Path, AfterValidator(nameable)] | None = None
+    listener_path: Place | None = None
     """What the listener sees in place of `path`, with one row for each of its rows, such as captions of images."""
     listener_encoder: Model | None = None
     listener_text_column: Name | None = None
@@ -108,8 +108,6 @@ class DataKeys(Signalling):
 
     def validate(self) -> None:
         super().validate()
-        if self.reader_version:
-            raise BadSetting("reader_version is no longer needed: stored runs keep their reading. Leave it out.")
         self.path = self.path and self.path.expanduser().absolute()
         source = format_of(self.path) if self.path else "grid"
         self._settle_perception(source)
@@ -127,6 +125,28 @@ class DataKeys(Signalling):
         self._settle(self.split_by == "values", "with task.split_by=values", split_attribute=None)
         if self.n_values and self.n_attributes and self.n_values**self.n_attributes > 2**48:
             raise BadSetting("n_attributes and n_values give more than 2**48 objects. Lower one of them.")
+
+    @classmethod
+    def outdated_keys(cls, changes: Mapping[str, Any]) -> list[str]:
+        keys: list[str] = []
+        if "path" in changes:
+            source = None
+            if isinstance(path := changes["path"], str | os.PathLike):
+                source = format_of(checked("task.path", path, Place).expanduser())
+            # The run's preparation knows what each column is for.
+            keys += [*COLUMN_KEYS, "sheet", "text_column"]
+            keys += GRID_KEYS if source else ["duplicate_labels"]
+            if source != "images" and "listener_path" not in changes:
+                keys.append("image_size")
+            if source != "table":
+                keys.append("header")
+        if "views" in changes and changes["views"] is None:
+            keys.append("n_views")
+        if "split_by" in changes and changes["split_by"] != "values":
+            keys.append("split_attribute")
+        if changes.get("split_by") == "none":
+            keys += ["split_share", "split_seed"]
+        return keys
 
     def _settle_perception(self, source: str) -> None:
         """Check the keys for images, encoders and views."""

@@ -2,10 +2,12 @@
 
 import torch
 
+from marl.data.corpus import CPU
 from marl.data.digits import digit_images, digit_preparation
 from marl.data.meanings import Meanings
 from marl.data.preparation import Preparation
 from marl.envs.game import Split
+from marl.games.on_data import ROLES
 from marl.games.referential import Discrimination
 
 
@@ -15,8 +17,13 @@ class Digits(Discrimination):
     By default, candidates are different images and may show the same digit, so naming the digit is not enough.
     """
 
+    observes_features = True
+
     def load(self, device: torch.device, split: Split) -> Meanings:
         return digit_images(split, device)
 
     def preparation(self) -> Preparation:
         return digit_preparation()
+
+    def describe_split(self, split: Split) -> str | None:
+        return f"{self.load(CPU, split).count:,} {ROLES[split]} things" if type(self).load is Digits.load else None

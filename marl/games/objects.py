@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -13,16 +13,19 @@ from torch import Tensor
 from torchrl.data import TensorSpec
 
 from marl.data.corpus import CPU, Corpus, corpus_like, file_corpus, grid_corpus, grid_preparation
-from marl.data.meanings import AttributeGrid, Meanings
+from marl.data.dataset import MAX_ROWS
+from marl.data.meanings import AttributeGrid, Meanings, Subset, digests
 from marl.data.model_files import find_model
 from marl.data.preparation import FORMAT_NAMES, Preparation
-from marl.data.seen import Rows, rows_to_play
+from marl.data.records import has_preparation
+from marl.data.seen import SEEN, Rows, rows_to_play, seen_digests
 from marl.data.source import Source
 from marl.data.splits import Splitting
 from marl.data.views import Views
 from marl.envs.game import Split, State
 from marl.errors import UserError
-from marl.games.data_keys import DataKeys
+from marl.games.data_keys import SOURCE_KEYS, SPLIT_KEYS, DataKeys
+from marl.games.on_data import ROLES, Record, grid_of, ids_count_rows, preparation_of, seen_by, seen_by_name
 from marl.randomness import Random
 
 GROUPS = ("speaker", "listener")
@@ -31,6 +34,8 @@ Readings = Callable[[Source], Iterable[Source]]
 
 class Objects(DataKeys):
     """A signalling game on the data that its keys name: it loads them, and gives each group its view of them."""
+
+    source_keys, split_keys = SOURCE_KEYS, SPLIT_KEYS
 
     # Without annotations, which would make them config keys.
     _views = cast(Mapping[str, Views], {})
@@ -63,8 +68,13 @@ class Objects(DataKeys):
         side = source.listener if group == "listener" and source.listener else source
         return (side.encoder, side.revision or find_model(side.encoder).revision) if side.encoder else None
 
-    def use_encoders_of(self, trained: Preparation) -> None:
-        """Use the encoders as a run did, even if there are newer revisions."""
+    def training_digests(self) -> np.ndarray | None:
+        return None if self.path is None and self.unsplit_by() else super().training_digests()
+
+    def use_encoders_of(self, record: Record) -> None:
+        if not ((self.encoder or self.listener_encoder) and has_preparation(record)):
+            return
+        trained = Preparation.from_dict(record["preparation"])
         if (corpus := vars(self).get("_corpus")) and self._source(corpus.preparation) != self._source(trained):
             del self._corpus
         self._trained = trained
@@ -99,14 +109,60 @@ class Objects(DataKeys):
         views = self._corpus and self._corpus.views(group, CPU, None)
         return views or whole.features, [rows[name] for name in wanted]
 
-    def test_like(self, like: Preparation, seen: np.ndarray | None, seen_ids: Collection[str], which: Rows) -> None:
-        """Play these data as a test of a run.
+    def describe_split(self, split: Split) -> str | None:
+        if type(self).load is not Objects.load:
+            return None
+        count = self.load(CPU, split).count
+        return f"all {count:,} things" if self.unsplit_by() else f"{count:,} {ROLES[split]} things"
 
-        Args:
-            like: how that run's data were prepared.
-            seen: the digests of the rows that it trained or validated on, or None if that is every possible row.
-            seen_ids: their ids.
-        """
+    def unsplit_by(self) -> str | None:
+        return "task.split_by=none" if self.split_by == "none" else None
+
+    def seen_test_rows(self, ours: Record, theirs: Record, their_task: Record) -> np.ndarray | None:
+        if "rows" not in ours:
+            return seen_by("ids", ours, theirs)
+        if "rows" in theirs and theirs.get("fingerprint") == ours["fingerprint"]:
+            return seen_by("rows", ours, theirs)
+        assert self._corpus
+        as_prepared_here = self._corpus.identities("test")
+        if size := grid_of(their_task, theirs):
+            grid = AttributeGrid(*size, CPU)
+            if grid.n_features != self.load(CPU, "test").n_features or grid.count > MAX_ROWS:
+                return np.zeros(0, dtype=bool)
+            rows = [row for split in SEEN for row in theirs["rows"][split]] if theirs else range(grid.count)
+            return np.asarray(np.isin(as_prepared_here, digests(Subset(grid, torch.tensor(rows), CPU))).any(1))
+        if not (like := preparation_of(their_task, theirs)):
+            return seen_by("ids", ours, theirs)
+        known = seen_digests(theirs)
+        seen = np.asarray(np.isin(as_prepared_here, known).any(1))
+        if self.path is None:
+            return seen
+        same_file = str(self.path) == their_task.get("path")
+        # The names of images, and ids that only count the rows, start again in each file.
+        ids_compare = same_file or not (like.format == "images" or ids_count_rows(ours))
+        if (by_id := seen_by("ids", ours, theirs) if ids_compare else None) is not None:
+            seen |= by_id
+        try:
+            # A digest is of standardised features, so these rows are read again, prepared as the other run's were.
+            whole = corpus_like(self._source(), dataclasses.replace(self._splitting, by="none"), False, like)
+        except UserError:
+            by_name = seen_by_name(ours, theirs, like, same_file, by_id)
+            return None if by_name is None else seen | by_name
+        as_prepared_there = whole.only(np.array(ours["rows"]["test"]), []).identities("test")
+        return np.asarray(seen | np.isin(as_prepared_there, known).any(1))
+
+    def file_keys(self) -> tuple[str, ...]:
+        replaced = type(self).load is not Objects.load and type(self).data_record is not Objects.data_record
+        return () if replaced else ("path", "listener_path")
+
+    def has_default_split(self) -> bool:
+        default = self.split_by in ("random", "folders") and (self.split_share, self.split_seed) == (0.15, 0)
+        return default and self.path is not None
+
+    def play_as_test(self, run: Any, which: Rows) -> str | None:
+        if (like := run.preparation) is None:
+            return None
+        record, seen = run.record or {}, run.seen
         splitting = self._splitting if which == "split" else dataclasses.replace(self._splitting, by="none")
         if self.path:
             corpus = corpus_like(self._source(), splitting, self.demands()[2], like)
@@ -122,6 +178,7 @@ class Objects(DataKeys):
         known = np.asarray(np.isin(things, things if seen is None else seen).any(1))
         # File names, and ids that only count the rows, start again in each file.
         if corpus.ids and like.format != "images" and not _count_rows(corpus.ids):
+            seen_ids = {name for split in SEEN for name in record.get("ids", {}).get(split, ())}
             known |= np.array([corpus.ids[row] in seen_ids for row in rows])
         played, note = rows_to_play(known, which, "rows", "task.split_by=none")
         kinds = test.labels.numpy() if splitting.by_class and test.labels is not None else rows
@@ -133,6 +190,7 @@ class Objects(DataKeys):
             )
         vars(self).pop("_language", None)
         self._corpus = corpus.only(rows[played], [note])
+        return self.data_account() or ""
 
     @functools.cached_property
     def _corpus(self) -> Corpus | None:

@@ -21,6 +21,9 @@ class Picking(Game):
     max_steps: ClassVar[int] = 1  # type: ignore[misc]
     padded: ClassVar[bool] = False
     """Whether sets may be smaller than `layout` says."""
+    ignores_scale: ClassVar[bool] = False
+    """Whether items are points whose best picks stay the same if they are shifted and scaled into the unit square.
+    It holds for a subclass until that replaces `deal`, `score` or `observe`."""
 
     def layout(self) -> tuple[int, int, int, PickMask | None]:
         """How many items, features and picks there are, and the pick mask."""

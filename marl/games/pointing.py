@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from marl.data.cells import printable
 from marl.data.dataset import fingerprint_of
-from marl.data.seen import SEEN, Rows, packed, rows_to_play
+from marl.data.records import has_preparation
+from marl.data.seen import SEEN, Rows, packed, rows_to_play, seen_digests
 from marl.data.sets import Arrays, Sets
 from marl.envs.game import Split, State
 from marl.errors import UserError
+from marl.games.on_data import ROLES, OnData, Record
 from marl.games.picking import Items, Picking
 from marl.games.rewards import Function, OwnReward
 from marl.randomness import Random
@@ -26,7 +28,7 @@ from marl.specs.picks import PickMask
 HELD_OUT = 0.15
 
 
-class Pointing(Picking, OwnReward):
+class Pointing(Picking, OwnReward, OnData):
     """Pick items of your own instances in order, for a reward that you write."""
 
     instances: Any = None
@@ -48,6 +50,7 @@ class Pointing(Picking, OwnReward):
     """Of stored instances, for validation and again for test. With 0, all serve all three purposes."""
 
     padded = True
+    source_keys, split_keys = ("arrays",), ("split_share",)
 
     def validate(self) -> None:
         if (self.instances is None) == (self.path is None):
@@ -103,6 +106,49 @@ class Pointing(Picking, OwnReward):
         record |= {"duplicates": len(sets.size) - len(self._order)} if len(self._order) < len(sets.size) else {}
         seen = sets.digests[np.concatenate([self._splits[name] for name in SEEN])]
         return record | {"preparation": {"arrays": list(sets.names)}, "digests": packed(seen)}
+
+    def describe_split(self, split: Split) -> str | None:
+        if not self.data_record():
+            return None
+        return "all instances" if self.unsplit_by() else f"{len(self._splits[split]):,} {ROLES[split]} instances"
+
+    def unsplit_by(self) -> str | None:
+        return None if self.split_share else "task.split_share=0"
+
+    def seen_test_rows(self, ours: Record, theirs: Record, their_task: Record) -> np.ndarray | None:
+        if has_preparation(theirs):
+            return np.isin(self._stored.digests[self._splits["test"]], seen_digests(theirs))
+        return super().seen_test_rows(ours, theirs, their_task)
+
+    def training_digests(self) -> np.ndarray | None:
+        record = self.data_record()
+        return seen_digests(record) if record and has_preparation(record) else super().training_digests()
+
+    def file_keys(self) -> tuple[str, ...]:
+        return "path", "instances"
+
+    def has_default_split(self) -> bool:
+        return self.split_share == HELD_OUT
+
+    def play_as_test(self, run: Any, which: Rows) -> str:
+        if self._endless:
+            return ""
+        record, seen = run.record, run.seen if run.record else None
+        if self.path and has_preparation(record) and (arrays := record["preparation"].get("arrays")):
+            self._stored = Sets.read(self.path, "features", arrays)
+            vars(self).pop("_order", None)
+        rows = self._splits["test"] if which == "split" else self._order
+        known = np.isin(self._stored.digests[rows], [] if seen is None else seen)
+        played, note = rows_to_play(known, which, "instances", "task.split_share=0")
+        self._splits = dict.fromkeys((*SEEN, "test"), rows[played])
+        return f"Instances: {note}"
+
+    @classmethod
+    def outdated_keys(cls, changes: Mapping[str, Any]) -> list[str]:
+        if not changes.keys() & {"path", "instances"}:
+            return []
+        drawn = callable(source := changes.get("instances")) or isinstance(source, str)
+        return ["path", "instances", "arrays", "split_share" if drawn else "n_items"]
 
     def layout(self) -> tuple[int, int, int, PickMask | None]:
         n, features = self._shape
@@ -181,21 +227,3 @@ class Pointing(Picking, OwnReward):
                 "them. Give more, or set it to 0 to train and test on the same ones."
             )
         return {"train": order[2 * held :], "validation": order[:held], "test": order[held : 2 * held]}
-
-
-def play_as_test(game: Pointing, seen: np.ndarray, which: Rows, arrays: Sequence[str]) -> str | None:
-    """Make stored instances the test of a run, and say which of them are played.
-
-    Args:
-        seen: the digests of the instances that the run trained or validated on.
-        arrays: the names of the arrays that its features came from.
-    """
-    if game._endless:
-        return None
-    if game.path and arrays:
-        game._stored = Sets.read(game.path, "features", arrays)
-        vars(game).pop("_order", None)
-    rows = game._splits["test"] if which == "split" else game._order
-    played, note = rows_to_play(np.isin(game._stored.digests[rows], seen), which, "instances", "task.split_share=0")
-    game._splits = dict.fromkeys((*SEEN, "test"), rows[played])
-    return f"Instances: {note}"

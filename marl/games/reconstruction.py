@@ -25,6 +25,8 @@ class Reconstruction(Objects):
     Both get the share of attributes that are right. Success is all of them.
     """
 
+    observes_features = True
+
     def validate(self) -> None:
         for key in ("views", "n_views", *LISTENER_KEYS):
             if getattr(self, key) is not None:

@@ -207,6 +207,8 @@ class Discrimination(Signalling, OwnReward):
 class Referential(Discrimination, Objects):
     """Name an object, made of attributes or read from your file, so that a listener can pick it out."""
 
+    observes_features = True
+
     def validate(self) -> None:
         super().validate()
         if self.path is None and self.distractors == "other_class":

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
+import numpy as np
 import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
@@ -15,18 +16,19 @@ from torchrl.data import TensorSpec, Unbounded
 
 from marl.data.dataset import MAX_ROWS
 from marl.data.given_language import GivenLanguage
-from marl.data.meanings import Meanings
-from marl.data.preparation import Preparation
+from marl.data.meanings import Meanings, digests
+from marl.data.seen import SEEN
 from marl.envs.channel import Channel
 from marl.envs.game import ByGroup, Game, Split, State
 from marl.errors import UserError
+from marl.games.on_data import OnData
 from marl.randomness import Random
 from marl.settings import BadSetting, in_effect, nameable, shown
 from marl.specs.contract import Link
 from marl.specs.spaces import one_hot, sent
 
 
-class Signalling(Game, Channel):
+class Signalling(Game, Channel, OnData):
     zipf: Annotated[float, Field(ge=0, le=4)] = 0.0
     """The k-th thing, or class, is the target about in proportion to `k ** -zipf`."""
     language: Annotated[Path, AfterValidator(nameable)] | None = None
@@ -38,6 +40,9 @@ class Signalling(Game, Channel):
     max_steps: ClassVar[int] = 2  # type: ignore[misc]
     turns = ("speaker", "listener")
     messages = ("speaker.action",)
+    observes_features: ClassVar[bool] = False
+    """Whether agents observe things as `preparation` says, which `marl.speak` and `marl.listen` need. It holds for a
+    subclass until that replaces `load`, `specs` or `observe`."""
 
     def validate(self) -> None:
         super().validate()
@@ -61,9 +66,8 @@ class Signalling(Game, Channel):
     def load(self, device: torch.device, split: Split) -> Meanings:
         raise NotImplementedError
 
-    def preparation(self) -> Preparation | None:
-        """How things become the features of `load`, if that is known."""
-        return None
+    def training_digests(self) -> np.ndarray | None:
+        return np.concatenate([digests(self.load(torch.device("cpu"), split)) for split in SEEN])
 
     def demands(self) -> tuple[int, bool, bool]:
         """How many things a round needs, whether of different classes, and whether two of one class."""
@@ -169,7 +173,7 @@ def _make_channel(choice: Any, keys: Mapping[str, Any]) -> Any:
     if isinstance(choice, type) and issubclass(choice, Channel):
         channel = choice(**keys)
     elif not isinstance(choice, Channel):
-        hint = " The vector-quantised channel is model.speaker=vq." * (choice == "vq")
+        hint = " The vector-quantised channel is model.speaker=vq." if choice == "vq" else ""
         raise BadSetting(f"channel must be continuous or a subclass of marl.Channel, got {shown(choice)}.{hint}")
     elif key := next((key for key in keys if getattr(choice, key) != getattr(type(choice), key)), None):
         raise BadSetting(f"channel.{key} is the task's. Set task.{key} instead.")

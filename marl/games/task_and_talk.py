@@ -12,6 +12,7 @@ from marl.envs.canvas import Canvas
 from marl.envs.channel import Channel
 from marl.envs.game import Agents, ByGroup, Game, Split, State, Step
 from marl.games import pictures
+from marl.games.on_data import OnData
 from marl.randomness import Random
 from marl.settings import Fraction
 from marl.specs.contract import Link
@@ -25,7 +26,7 @@ N_OBJECTS, N_SEEN = 64, 51
 Vocabulary = Annotated[int, Field(ge=2, le=4096)]
 
 
-class TaskAndTalk(Game):
+class TaskAndTalk(Game, OnData):
     """The questioner must name two attributes of an object that only the answerer sees.
 
     They take turns to send one symbol each, and then the questioner guesses. Both get 1 if both values are
@@ -55,6 +56,9 @@ class TaskAndTalk(Game):
         order = Random.from_seeds([0], device).fork("task and talk").permutation(N_OBJECTS)[0]
         objects = order[N_SEEN:] if split == "test" else order[:N_SEEN]
         self.objects = torch.stack([objects // 16, objects // 4 % 4, objects % 4], 1)
+
+    def describe_split(self, split: Split) -> str:
+        return f"{N_OBJECTS - N_SEEN} held-out objects" if split == "test" else f"{N_SEEN} training objects"
 
     def specs(self) -> dict[str, Agents]:
         question, reply, turn = (

@@ -1,6 +1,5 @@
 """The travelling salesman problem in the unit square, as in Kool et al. 2019."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,16 +10,12 @@ from marl.games.picking import Items, Picking
 from marl.randomness import Random
 
 
-def in_unit_square(points: np.ndarray) -> np.ndarray:
-    """Shifted and scaled to fill it. Both axes share the scale, so the order of tours by length stays."""
-    shifted = points.astype(np.float64) - points.min(0)
-    return shifted / (shifted.max() or 1)
-
-
 class TSP(Picking):
     """Visit all points and come back. The return is minus the length of the tour."""
 
     n_items: Items = 20
+
+    ignores_scale = True
 
     def layout(self) -> tuple[int, int, int, None]:
         return self.n_items, 2, self.n_items, None

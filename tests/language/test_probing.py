@@ -14,6 +14,7 @@ from torch import nn
 import marl
 from marl.envs.tasks import open_env
 from marl.evaluation.conditions import trained_task
+from marl.games.referential import Referential
 
 GRID = list(itertools.product(range(4), repeat=3))
 ANIMALS = Path(__file__).parents[2] / "experiments/animals.csv"
@@ -235,3 +236,21 @@ def test_a_listener_learns_a_given_language_and_a_runs_table_gives_it_again(cli)
     metrics = report["speakers"]["speaker"]["metrics"]
     assert metrics["posdis"]["value"] == pytest.approx(1) and metrics["causal_influence"]["value"] > 1
     assert marl.evaluate(marl.load(run), task={"language": "a/language.csv"}) == run.summary["eval"]
+
+
+class Flipped(Referential):
+    def observe(self, state):
+        return {name: x.flip(-1) if name == "speaker" else x for name, x in super().observe(state).items()}
+
+
+class Restated(Referential):
+    observes_features = True
+
+    def observe(self, state):
+        return super().observe(state)
+
+
+def test_a_game_that_observes_in_its_own_way_is_probed_only_if_it_says_that_it_shows_the_features():
+    with pytest.raises(marl.UserError, match="how a thing becomes an observation"):
+        marl.speak(marl.load(marl.train(Flipped(), run_dir="flipped", **TINY)), GRID)
+    agrees(trained(Restated()), GRID)
