@@ -1,12 +1,19 @@
-"""The `population` section: who plays, who is replaced, and who does not learn."""
+"""The keys that say who plays: the `population` section, and the values that name a partner or a run."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from marl.settings import MAX_STEPS, BadSetting, Count, Positive, Settings, nameable
+from marl.config import targets
+from marl.errors import UserError
+from marl.settings import MAX_STEPS, BadSetting, Count, Positive, Settings, checked, nameable, shown
+
+RANDOM = "random"
+MAX_POOL = 64
 
 
 class PopulationConfig(Settings):
@@ -34,3 +41,31 @@ class PopulationConfig(Settings):
         if both := set(self.reset) & set(self.frozen):
             raise BadSetting(f"reset and population.frozen both name {sorted(both)}. A group can be only one of them.")
         self.teacher = self.teacher and str(Path(self.teacher).absolute())
+
+
+def run_path(key: str, value: Any) -> str:
+    """Return the absolute path of a run folder, as a config stores it."""
+    name = os.fspath(value) if isinstance(value, os.PathLike) else str(value) if type(value) is int else value
+    if not isinstance(name, str) or not name:
+        raise UserError(f"{key} must be a run folder, got {shown(value)}.")
+    return str(Path(checked(key, name, Annotated[str, AfterValidator(nameable)])).expanduser().absolute())
+
+
+def checked_partner(key: str, value: Any, in_pool: bool = False) -> Any:
+    """Return a partner as a config stores it: `random`, a path, a function's node, or a list of those."""
+    if isinstance(value, list | tuple) and not in_pool:
+        if not 1 <= len(value) <= MAX_POOL:
+            raise UserError(f"{key} must list from 1 to {MAX_POOL} partners, got {len(value)}.")
+        return [checked_partner(key, member, in_pool=True) for member in value]
+    if isinstance(value, str | int | os.PathLike) and not isinstance(value, bool):
+        return RANDOM if value == RANDOM else run_path(key, value)
+    if hasattr(value, "actors") or not (callable(value) or (isinstance(value, Mapping) and "_target_" in value)):
+        got = "a loaded policy" if hasattr(value, "actors") else shown(value)
+        raise UserError(f"{key} must be random, a run folder, file.py:function, or a list of those. Got {got}.")
+    return targets.describe(value)
+
+
+def runs_in(partner: Any) -> list[str]:
+    """List the run folders that a checked partner names."""
+    members = partner if isinstance(partner, list) else [partner]
+    return [member for member in members if isinstance(member, str) and member != RANDOM]

@@ -14,18 +14,16 @@ from marl.evaluation.other_data import TrainingData, require_same_data
 from marl.evaluation.task_keys import nested, with_keys
 from marl.nets.actor import BaseActor
 from marl.nets.own_actor import make_actor
-from marl.nets.players import Pool
 from marl.nets.policy import Policy
+from marl.partners.seating import Pool
 from marl.randomness import Random
 from marl.specs.contract import Contract, Group
 from marl.specs.counts import but_for_counts
 
-__all__ = ["adapted", "in_a_line", "require_same_data", "trained_task"]
-
 
 def trained_task(policy: Policy, instead: Task | Mapping[str, Any] | None = None) -> Task:
     """What a loaded policy is to play: its run's task, that with the keys of a mapping changed, or another task."""
-    require_unchanged_files(getattr(policy, "task_files", {}), policy.origin["task"], instead)
+    require_unchanged_files(policy.task_files, policy.origin["task"], instead)
     if not instead:
         task: Task = build_section(policy.origin, "task")
         require_same_data(task, policy.data_record)
@@ -33,7 +31,7 @@ def trained_task(policy: Policy, instead: Task | Mapping[str, Any] | None = None
         keys = nested(instead) if isinstance(instead, Mapping) else None
         task = with_keys(policy.origin, instead) if isinstance(instead, Mapping) else wrap_task(instead, policy.origin)
         TrainingData(policy.origin, policy.data_record).tie(task, keys)
-    if getattr(policy, "eval_device", "cpu") != "cpu" and next(policy.parameters()).device == CPU:
+    if policy.eval_device != "cpu" and next(policy.parameters()).device == CPU:
         _require_cpu_support(task, policy.eval_device)
     return task
 

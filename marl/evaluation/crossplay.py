@@ -1,28 +1,29 @@
 """Cross-play: evaluate teams of agents from separately trained runs."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
 from marl.config.schema import Episodes, describe_task
 from marl.data.records import same_data
-from marl.envs.statistics import require_same_statistics
+from marl.devices.choice import CPU
 from marl.envs.tasks import Task, source_of
 from marl.errors import UserError
 from marl.evaluation.conditions import adapted, trained_task
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.lineup import Lineup, as_lender
-from marl.evaluation.ratings import ratings
 from marl.evaluation.scores import LEARNERS
 from marl.evaluation.task_keys import nested, with_keys
 from marl.evaluation.trained import load_policy, require_distribution, tested_things
 from marl.nets.policy import Policy
+from marl.partners.held_out import require_fit
+from marl.partners.loading import as_lender
+from marl.partners.seating import Seating
 from marl.randomness import Random
 from marl.runs.folder import RunFolder
 from marl.settings import checked
@@ -32,6 +33,10 @@ from marl.specs.spaces import unnest
 MAX_RUNS = 128
 _INCIDENTAL = ("workers", "reward_workers", "timeout", "reader_version")
 """Keys of a task that do not change its episodes."""
+Floats = NDArray[np.float64]
+ELO = 400 / np.log(10)
+PRIOR = 1_000 / ELO
+"""The standard deviation of a normal prior, which keeps the rating of an unbeaten player finite."""
 
 
 def crossplay(
@@ -70,19 +75,17 @@ def crossplay(
             require_distribution(policy)
     # On the runs' own data, what each of them borrowed was checked when it began.
     settled = same_data(source_of(played).data_record(), first.data_record)
-    things = tested_things(first, played, partners, allow_seen=settled)
-    require_same_statistics({lender["run"]: lender["statistics"] for lender in lenders})
+    leak = require_fit(played, partners, allow_seen=settled, statistics={lenders[0]["run"]: first.statistics})
+    things = tested_things(first, played, allow_seen=settled, leak=leak)
     episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
     rng = Random.from_seeds([config["seed"]])
     evaluator = Evaluator(played, "test", episodes, rng, config["num_envs"], config["guard"])
 
     def play(row: Policy, column: Policy) -> tuple[dict[str, float], int]:
-        contract = row.contract
-        lone = len(contract.groups) == 1
-        others = {group.name: range(lone, group.n_agents) for group in contract.groups[not lone :]}
-        # A copy, so that a run which meets itself draws other numbers on each side.
-        lineup, variety = Lineup(row, [(copy.copy(column), others)], [True] * contract.n_agents), _Variety(contract)
-        (scores,) = evaluator(lineup, watch=variety, sample=sample)
+        contract = evaluator.env.contract
+        team, variety = Policy(rng, contract, row.model, row.actors, _seat_column(column)), _Variety(contract)
+        team.statistics = row.statistics
+        (scores,) = evaluator(team, watch=variety, sample=sample)
         return {name.replace(LEARNERS, "return/row"): x for name, x in scores.items()}, episodes if variety.seen else 1
 
     with contextlib.closing(evaluator):
@@ -97,7 +100,7 @@ def crossplay(
             _require_same_task(folders, policies, task or {})
         cells = [play(row, column) for row in players for column in players]
     result: dict[str, Any] = {"runs": [str(folder.dir) for folder in folders], "episodes": episodes, "things": things}
-    shape, own = (len(policies),) * 2, np.eye(len(policies), dtype=bool)
+    shape, diagonal = (len(policies),) * 2, np.eye(len(policies), dtype=bool)
     names = [name for name in cells[0][0] if all(name in scores for scores, _ in cells)]
     tables = {name: np.reshape([scores[name] for scores, _ in cells], shape) for name in names}
     if tables["won"].any() or tables["lost"].any():
@@ -106,9 +109,43 @@ def crossplay(
     else:
         del tables["won"], tables["lost"]
     for name, matrix in tables.items():
-        means = {"self_play": float(matrix[own].mean()), "cross_play": float(matrix[~own].mean())}
+        means = {"self_play": float(matrix[diagonal].mean()), "cross_play": float(matrix[~diagonal].mean())}
         result.setdefault(name, {"matrix": matrix.tolist(), **means})
     return result
+
+
+def _seat_column(column: Policy) -> list[Seating]:
+    """Seat a policy in all groups but the first or, if there is only one, as all agents but the first."""
+    first, *others = column.actors
+    if not others:
+        return [Seating.of_agents(first, range(1, first.group.n_agents), CPU)]
+    return [Seating.of_agents(actor, range(actor.group.n_agents), CPU) for actor in others]
+
+
+def ratings(points: Floats, games: Floats) -> list[dict[str, float]]:
+    """Fit Elo ratings to a table of results, by the model of Bradley and Terry (1952).
+
+    Returns each player's `rating`, with a 95% interval from `low` to `high`. Their mean is 0.
+
+    Args:
+        points: the share that the row's player got on the first side against the column's. A draw gives half.
+        games: how many independent games each cell stands for.
+    """
+    n = len(points)
+    # The row's strength, less the column's, plus the advantage of the first side.
+    design = np.column_stack([(np.eye(n)[:, None] - np.eye(n)).reshape(-1, n), np.ones(n * n)])
+    fitted, share, count = np.zeros(n + 1), points.ravel(), games.ravel()
+    for _ in range(200):
+        chance = (1 + np.tanh(design @ fitted / 2)) / 2
+        precision = design.T @ (design * (count * chance * (1 - chance))[:, None]) + np.eye(n + 1) / PRIOR**2
+        step = np.linalg.solve(precision, design.T @ (count * (share - chance)) - fitted / PRIOR**2)
+        fitted += step / max(1, np.abs(step).max())
+        if np.abs(step).max() < 1e-9:
+            break
+    centre = np.eye(n) - 1 / n
+    values = ELO * centre @ fitted[:n]
+    margins = 1.96 * ELO * np.sqrt(np.diag(centre @ np.linalg.inv(precision)[:n, :n] @ centre))
+    return [{"rating": x, "low": x - d, "high": x + d} for x, d in zip(values.tolist(), margins.tolist(), strict=True)]
 
 
 class _Variety:

@@ -15,7 +15,6 @@ from marl.envs.game_env import GameEnv
 from marl.envs.guard import GuardMode
 from marl.envs.tasks import Task, open_env, source_of, whole_blocks
 from marl.errors import UserError
-from marl.evaluation.lineup import Lineup
 from marl.evaluation.scores import Tally
 from marl.evaluation.steppers import EnvStepper, GameStepper
 from marl.evaluation.transcript import Transcript
@@ -72,7 +71,7 @@ class Evaluator:
     @torch.no_grad()
     def __call__(
         self,
-        policy: Policy | Lineup,
+        policy: Policy,
         intervention: Intervention | None = None,
         watch: Watcher | None = None,
         after: Watcher | None = None,
@@ -145,7 +144,7 @@ class Evaluator:
         self.env.close(raise_if_closed=False)
 
     def _stepper(
-        self, policy: Policy | Lineup, lead: tuple[int, int], intervention: Intervention | None, plain: bool
+        self, policy: Policy, lead: tuple[int, int], intervention: Intervention | None, plain: bool
     ) -> EnvStepper | GameStepper:
         if not (plain and isinstance(self.env, GameEnv) and type(policy) is Policy):
             return EnvStepper(self.env, policy, lead, intervention)
@@ -155,7 +154,7 @@ class Evaluator:
         stepper.start(self.rng.fork(self.split, "actions"))
         return stepper
 
-    def _check(self, policy: Policy | Lineup, intervention: Intervention | None) -> None:
+    def _check(self, policy: Policy, intervention: Intervention | None) -> None:
         self.env.contract.require_match(policy.contract)
         if intervention and not (self.env.contract.messages or any(a.talks for a in getattr(policy, "actors", ()))):
             actions = [dotted(action.space.key) for _, action in self.env.contract.actions()]

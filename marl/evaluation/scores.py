@@ -10,12 +10,16 @@ from marl.specs.contract import Contract
 from marl.specs.spaces import Data
 
 LEARNERS = "return/learners"
+_OUR_SCORES = ("return", "length", "success", "won", "lost")
 
 
 def score_names(contract: Contract, learners: Sequence[bool]) -> list[str]:
-    """All but the env's own metrics."""
-    names = ["return", "length", *["success"] * contract.has_success, *(f"return/{side}" for side in contract.sides)]
-    return names + [LEARNERS, "won", "lost"] * (len(set(learners)) == 2)
+    """List the scores of an evaluation, apart from the env's own metrics."""
+    names = ["return", "length", "success"] if contract.has_success else ["return", "length"]
+    names += [f"return/{side}" for side in contract.sides]
+    if any(learners) and not all(learners):
+        names += [LEARNERS, "won", "lost"]
+    return names
 
 
 class Tally:
@@ -60,13 +64,7 @@ class Tally:
         for name, value in metrics.items():
             value = value.to(ended.device, torch.float32).view_as(ended)
             known = ended & value.isfinite()
-            ours = name in ("episodes", "frames") or name.split("/")[0] in (
-                "return",
-                "length",
-                "success",
-                "won",
-                "lost",
-            )
+            ours = name in ("episodes", "frames") or name.split("/")[0] in _OUR_SCORES
             self._metrics[f"env/{name}" if ours else name] += torch.stack([value.where(known, 0), known.float()])
 
     def means(self, episodes: int) -> list[dict[str, float]]:

@@ -60,7 +60,6 @@ class GameStepper:
         self._carried = Carried(env, policy.blank_memory(lead))
         self._done = torch.ones(env.batch_size, dtype=torch.bool, device=env.device)
         self._keys, self._clock = (torch.zeros(n, dtype=torch.int64, device=env.device) for n in (lead[0], 1))
-        self._draws = any(actor.draws or actor.carried for actor in policy.actors)
         self._picks = any(action.among for _, action in env.contract.actions())
         self._row: Data = {}
         self._outcome: Data = {}
@@ -102,8 +101,9 @@ class GameStepper:
             env.restart(self._done)
         seen = env.observe()
         inputs = {key: x.unflatten(0, self._lead) for key, x in seen.items() if key[0] != "state"}
-        noise = self.policy.noise_at(Random(self._keys), self._clock, self._lead[1]) if self._draws else None
-        acted = self.policy.act(inputs | memory, noise, greedy=True)
+        policy, envs = self.policy, self._lead[1]
+        noise = policy.noise_at(Random(self._keys), self._clock, envs) if policy.always_draws else None
+        acted = policy.act(inputs | memory, noise, greedy=True)
         self._carried.keep(env, {key: acted[key] for key in memory})
         # What the guard and a transcript read.
         row = {key: x for key, x in seen.items() if key[1:2] != ("observation",) or self._picks}

@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from marl.config.held_out import require_same_features, require_unseen, things_of
-from marl.config.policies import policy_of
 from marl.config.provenance import AsTrained, as_trained, rename_modules
 from marl.config.schema import Episodes, Seed, checked_for_play, config_for_play
 from marl.config.trust import names_of_outside_code, trusted_config
@@ -17,11 +15,12 @@ from marl.envs.tasks import Task, source_of
 from marl.errors import UserError, unknown
 from marl.evaluation.conditions import adapted, trained_task
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.lineup import with_partners
 from marl.language.interventions import Intervention
 from marl.nets.policy import Policy
+from marl.partners.held_out import require_unseen, things_of
+from marl.partners.loading import with_partners
+from marl.partners.policies import policy_of
 from marl.randomness import Random
-from marl.runs.borrowed import lineage
 from marl.runs.folder import CHECKPOINTS, RunFolder
 from marl.settings import checked
 from marl.specs.contract import Contract
@@ -69,7 +68,6 @@ def load_policy(
         ) from None
     policy.origin, policy.data_record, policy.eval_device = config, folder.data, eval_device(folder)
     policy.statistics, policy.task_files = stored.get("statistics", {}), code.task_files
-    policy.final_scores = list(folder.summary_so_far().get("eval") or ())
     return policy.eval()
 
 
@@ -94,9 +92,9 @@ def play(
     config: Mapping[str, Any] | None = getattr(policy, "origin", None)
     if config is None:
         raise UserError(f"Expected a policy from marl.load(run), got {type(policy).__name__}.")
-    as_stored = not sample and all(own is None for own in (episodes, seed, intervene, task, partners))
     episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
     seed = checked("seed", config["seed"] if seed is None else seed, Seed)
+    allow_seen = checked("allow_seen", allow_seen, bool)
     rng = Random.from_seeds([seed], next(policy.parameters()).device)
     if checked("sample", sample, bool):
         require_distribution(policy)
@@ -104,36 +102,26 @@ def play(
         task = trained_task(policy, task)
         evaluator = Evaluator(task, "test", episodes, rng, config["num_envs"], config["guard"])
         with contextlib.closing(evaluator):
-            evaluator.env.use_statistics(getattr(policy, "statistics", {}))
-            own = adapted(policy, evaluator.env.contract)
-            team = own if partners is None else with_partners(own, partners, rng, [config["seed"]], trust_code)
-            things = tested_things(policy, task, getattr(team, "trained", ()), checked("allow_seen", allow_seen, bool))
+            evaluator.env.use_statistics(policy.statistics)
+            team, leak = adapted(policy, evaluator.env.contract), None
+            if partners is not None:
+                team, leak = with_partners(team, partners, task, rng, [config["seed"]], allow_seen, trust_code)
+            things = tested_things(policy, task, allow_seen, leak)
             (scores,) = evaluator(team, checked("intervene", intervene, Intervention | None), sample=sample)
-    stored = getattr(policy, "final_scores", ())
-    if as_stored and stored and not any("/" in name for name in stored):
-        # The run has no returns by group. To equal its scores, this leaves out what adds nothing to `return`.
-        same = [name for name, x in scores.items() if name.startswith("return/") and abs(x - scores["return"]) < 1e-5]
-        same += [name for name in ("won", "lost") if not scores.get(name)]
-        scores = {name: x for name, x in scores.items() if name not in same}
     result = Scores(scores, episodes=episodes)
     result.things = things
     return result, evaluator.examples
 
 
-def tested_things(
-    policy: Policy, task: Task, partners: Sequence[tuple[str, Mapping[str, Any]]] = (), allow_seen: bool = False
-) -> str:
-    """Say what a test on this task is about. Refuse one on rows that a partner, or a run that was borrowed, has seen.
+def tested_things(policy: Policy, task: Task, allow_seen: bool = False, leak: str | None = None) -> str:
+    """Say what a test on this task is about. Refuse one on rows that a run which the policy borrowed from has seen.
 
     Args:
-        partners: as `Lineup.trained` lists them.
+        leak: what `require_fit` said of the partners in this test.
     """
     # For the run's own data, that was settled when it began.
     settled = same_data(source_of(task).data_record(), policy.data_record)
-    leak = require_unseen(task, lineage(run for _, run in partners), allow_seen)
-    leak = require_unseen(task, getattr(policy, "lenders", ()), allow_seen or settled) or leak
-    for group, run in partners:
-        require_same_features(task, run, group)
+    leak = require_unseen(task, policy.lenders, allow_seen or settled) or leak
     return f"things that are not all held out: {leak}" if leak else things_of(task, trained_on=settled)
 
 

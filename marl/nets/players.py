@@ -1,13 +1,12 @@
-"""Actors without weights to learn: one that acts at random, a user's function, and a pool of other actors."""
+"""Actors without weights to learn: their base class, one that acts at random, and a user's function."""
 
 import functools
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from marl.errors import UserError
 from marl.nets.actor import BaseActor
@@ -176,32 +175,3 @@ class ScriptedPlayer(Player):
                 f"row for each agent in each env. It gave {dtype_name(value.dtype)} {list(value.shape)}."
             )
         return value.detach().to(space.dtype).reshape((*noise.shape[:-1], *space.shape))
-
-
-class Pool(Player):
-    """One of its members plays each episode, for the whole group. All of them run at every step."""
-
-    def __init__(self, group: Group, members: Sequence[BaseActor]) -> None:
-        super().__init__(group, members)
-        self.members: Any = nn.ModuleList(members)
-        self.noise_size = 1 + max(member.noise_size for member in members)
-        self.carried = ((group.name, "partner"), *dict.fromkeys(key for member in members for key in member.carried))
-        self.talks = any(member.talks for member in members)
-
-    def carry(self, data: Data, noise: Tensor) -> Data:
-        """The index of the member that plays, `[..., agent, 1]`, which is drawn when an episode starts."""
-        key, theirs = self.carried[0], [member.carry(data, noise) for member in self.members if member.carried]
-        drawn = (noise[..., :1, -1:] * len(self.members)).floor().expand(*noise.shape[:-1], 1)
-        return dict(ChainMap(*theirs)) | {key: torch.where(data["is_init",].unsqueeze(-1), drawn, data.get(key, drawn))}
-
-    def next_distribution(self, batch: TensorDictBase) -> CompositeDistribution:
-        key = self.carried[0]
-        return self.distribution(self.encoder.encode_next(batch), batch["next"].copy().set(key, batch[key]))
-
-    def choose(self, features: Any, data: Batch, noise: Tensor) -> Data:
-        chosen, index = dict[Any, Tensor](), data[self.carried[0]].squeeze(-1)
-        for i, (member, own) in enumerate(zip(self.members, features, strict=True)):
-            joint = member.distribution(own, data)
-            for key, x in (joint.sample(noise[..., : member.noise_size]) if member.draws else joint.mode()).items():
-                chosen[key] = x.where((index == i).view(*index.shape, *[1] * (x.ndim - index.ndim)), chosen.get(key, x))
-        return {action.space.key: chosen[action.space.key] for action in self.group.actions}

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import TensorDictBase
@@ -19,11 +19,18 @@ from marl.randomness import Random
 from marl.specs.contract import Contract
 from marl.specs.spaces import Data, Key
 
-if TYPE_CHECKING:
-    from marl.nets.stand_ins import StandIns
-
 NOBODY = ""
 """A turn at which every group gets its placeholder action."""
+
+
+class Seated(Protocol):
+    """What a policy needs of a `Seating`, which is in `partners/seating.py`."""
+
+    partner: Any
+    seats: Tensor
+    number: int
+
+    def take_over(self, others: Data, played: Data) -> Data: ...
 
 
 class Policy(TensorDictModule):
@@ -36,27 +43,36 @@ class Policy(TensorDictModule):
     Args:
         actors: one for each group of `contract`.
         model: the run's. A group's own is its actor's `model`.
+        seatings: partners that take some seats from those actors, each with a memory and noise of its own.
 
     Attributes:
+        memories: the key and the shape `[agent, size]` of each entry that `act` carries from step to step.
+        always_draws: whether it needs noise even to act greedily, as for a random partner.
         repeats: in training, how many envs in a row play the same episodes.
         first_is_greedy: whether the first of those does not explore.
-        stand_ins: by group, earlier copies of its actor that take some of its seats while it explores.
+        stand_ins: by group, the seating of earlier copies of its actor. They play only while it explores.
         statistics: those that the env's normalising transforms had in training.
         origin: the config of the run that the policy was loaded from.
         data_record: that run's record of its data.
         lenders: the runs that it took weights from, at any depth, each with its task and data.
         task_files: by path, the fingerprint that each file of that run's task must have.
-        final_scores: the names of the scores of that run's final evaluation.
         eval_device: the kind of device that that run's final evaluation needed.
     """
 
-    def __init__(self, rng: Random, contract: Contract, model: ModelConfig, actors: Sequence[BaseActor]) -> None:
+    def __init__(
+        self,
+        rng: Random,
+        contract: Contract,
+        model: ModelConfig,
+        actors: Sequence[BaseActor],
+        seatings: Sequence[Seated] = (),
+    ) -> None:
         # TorchRL carries an entry under "next" to the next step only if the env's specs list it, but it keeps
         # any entry at the root. So the memory travels there, and works in an env that knows nothing of it.
-        memories: list[Key] = [(actor.group.name, "memory_after") for actor in actors if actor.encoder.state_size]
-        recurrent = bool(memories or model.cell or any(actor.model.cell for actor in actors))
-        memories += [key for actor in actors for key in actor.carried]
-        extras: list[Key] = [actor.encoder.memory_key for actor in actors if actor.encoder.state_size] + memories
+        memories = {key: shape for actor in actors for key, shape in _memory_shapes(actor).items()}
+        for i, seating in enumerate(seatings):
+            memories |= {_of_seating(key, i): shape for key, shape in _memory_shapes(seating.partner).items()}
+        extras: list[Key] = [actor.encoder.memory_key for actor in actors if actor.encoder.state_size] + [*memories]
         extras += [key for actor in actors for key in actor.recorded]
         extras += [(actor.group.name, "action_log_prob") for actor in actors if actor.style == "stochastic"]
         super().__init__(
@@ -68,20 +84,27 @@ class Policy(TensorDictModule):
             out_keys=[action.space.env_key for _, action in contract.actions()] + extras,
         )
         self.actors = list(actors)
+        self.seatings = list(seatings)
         self.contract = contract
         self.model = model
         self.stack = len(rng)
         self.extras = extras
-        self.memories: list[Key] = list(memories)
+        self.memories = memories
         self.repeats, self.first_is_greedy = 1, False
         self.origin: Any = None
         self.data_record: Any = None
         self.lenders: list[Any] = []
         self.task_files: dict[str, str] = {}
-        self.eval_device, self.final_scores = "cpu", list[str]()
-        self.recurrent = recurrent
-        self.stand_ins: dict[str, StandIns] = {}
+        self.eval_device = "cpu"
+        self.stand_ins: dict[str, Any] = {}
         self.statistics: dict[str, Any] = {}
+        players = [*actors, *(seating.partner for seating in seatings)]
+        self.recurrent = bool(model.cell) or any(player.encoder.state_size or player.model.cell for player in players)
+        self.always_draws = any(player.draws or player.carried for player in players)
+        labels: list[tuple[str | int, ...]] = [("noise", actor.group.name) for actor in actors]
+        labels += [(seating.number, "noise", seating.partner.group.name) for seating in seatings]
+        self._noise_labels = labels
+        self._noise_shapes = [(player.group.n_agents, player.noise_size) for player in players]
         # An actor with memory must see every step; the others can skip the turns that are not theirs.
         self.turns = () if self.recurrent else contract.turns
         self._whole: list[Policy] = []
@@ -105,8 +128,15 @@ class Policy(TensorDictModule):
 
     @property
     def learners(self) -> list[bool]:
-        """For every agent, group by group, whether it is no frozen partner."""
-        return [not actor.frozen for actor in self.actors for _ in range(actor.group.n_agents)]
+        """For every agent, group by group, whether it is neither frozen nor in a partner's seat.
+
+        If that leaves nobody, the frozen agents that kept their seats count.
+        """
+        taken = {(s.partner.group.name, int(i)) for s in self.seatings for i in s.seats.nonzero()[:, -1]}
+        agents = [(actor, i) for actor in self.actors for i in range(actor.group.n_agents)]
+        stays = [(actor.group.name, i) not in taken for actor, i in agents]
+        learns = [stayed and not actor.frozen for stayed, (actor, _) in zip(stays, agents, strict=True)]
+        return stays if taken and not any(learns) else learns
 
     @property
     def critic_model(self) -> ModelConfig:
@@ -117,17 +147,19 @@ class Policy(TensorDictModule):
 
     def reseed(self, rng: Random) -> None:
         """Take exploration noise from `rng`, which has one row per seed."""
-        self._noise = [rng.fork("noise", actor.group.name) for actor in self.actors]
+        self._noise = [rng.fork(*labels) for labels in self._noise_labels]
 
     def draw_noise(self, steps: int, envs: int) -> list[Tensor]:
-        """For each actor, the uniform noise of the next steps: `[stack, step, env, agent, component]`."""
-        pairs = zip(self.actors, self._noise, strict=True)
-        return [stream.uniform(steps, envs, actor.group.n_agents, actor.noise_size) for actor, stream in pairs]
+        """For each actor and then each seating, the noise of the next steps: `[stack, step, env, agent, component]`."""
+        pairs = zip(self._noise, self._noise_shapes, strict=True)
+        return [stream.uniform(steps, envs, *shape) for stream, shape in pairs]
 
     def noise_at(self, rng: Random, step: Tensor, envs: int) -> list[Tensor]:
         """One step of what `draw_noise` gives after `reseed(rng)`."""
-        shapes = {actor.group.name: (envs, actor.group.n_agents, actor.noise_size) for actor in self.actors}
-        return [rng.fork("noise", name).skipping(step * math.prod(own)).uniform(*own) for name, own in shapes.items()]
+        return [
+            rng.fork(*labels).skipping(step * (envs * math.prod(shape))).uniform(envs, *shape)
+            for labels, shape in zip(self._noise_labels, self._noise_shapes, strict=True)
+        ]
 
     @property
     def exploration(self) -> float:
@@ -143,13 +175,7 @@ class Policy(TensorDictModule):
 
     def blank_memory(self, lead: Sequence[int]) -> Data:
         """What `act` carries from step to step, before the first."""
-        return {
-            key: torch.zeros(*lead, actor.group.n_agents, size, device=self._noise[0].device)
-            for actor in self.actors
-            for key, size in [((actor.group.name, "memory_after"), actor.encoder.state_size)]
-            + [(key, 1) for key in actor.carried]
-            if size
-        }
+        return {key: torch.zeros(*lead, *shape, device=self._noise[0].device) for key, shape in self.memories.items()}
 
     @torch.no_grad()
     def act(self, data: Data, noise: Sequence[Tensor] | None, turn: str | None = None, greedy: bool = False) -> Data:
@@ -162,26 +188,39 @@ class Policy(TensorDictModule):
         """
         out: Data = {}
         for i, actor in enumerate(self.actors):
-            name, active = actor.group.name, data[actor.group.name, "active"]
-            if actor.draws and noise is None:
-                raise UserError(f"'{name}' is played at random, by a function or by a pool, so it has no network.")
-            carried = actor.carry(data, noise[i]) if actor.carried and noise else {}
-            spaces = [action.space for action in actor.group.actions]
-            idle = {space.key: space.idle(active.device) for space in spaces}
-            log_prob = active.new_zeros(active.shape, dtype=torch.float32)
-            if turn not in (None, name):
-                out |= carried | {space.key: idle[space.key].expand(*active.shape, *space.shape) for space in spaces}
-                out |= dict.fromkeys(actor.recorded, torch.zeros_like(active))
-            else:
-                carried |= self._recall(actor, data)
-                explores = noise is not None and (actor.draws or not (greedy or actor.frozen))
-                chosen, log_prob = self._choose(actor, data | carried, noise[i] if noise and explores else None)
-                out |= carried | chosen
-                for space in spaces:
-                    acts = active.view(*active.shape, *[1] * len(space.shape))
-                    out[space.key] = torch.where(acts, chosen[space.key], idle[space.key])
-            if actor.style == "stochastic":
-                out[name, "action_log_prob"] = log_prob
+            out |= self._play(actor, data, noise[i] if noise else None, turn, greedy)
+        for i, seating in enumerate(self.seatings):
+            partner = seating.partner
+            kept_as = {key: _of_seating(key, i) for key in _memory_shapes(partner)}
+            inputs = {key: x for key, x in data.items() if key not in self.memories}
+            inputs |= {key: data[kept] for key, kept in kept_as.items() if kept in data}
+            played = self._play(partner, inputs, noise[len(self.actors) + i] if noise else None, turn, greedy)
+            out |= seating.take_over({a.space.key: out[a.space.key] for a in partner.group.actions}, played)
+            out |= {kept: played[key] for key, kept in kept_as.items()}
+        return out
+
+    def _play(self, actor: BaseActor, data: Data, noise: Tensor | None, turn: str | None, greedy: bool) -> Data:
+        """Run one actor for its whole group, with the arguments of `act`."""
+        name, active = actor.group.name, data[actor.group.name, "active"]
+        if actor.draws and noise is None:
+            raise UserError(f"'{name}' is played at random, by a function or by a pool, so it has no network.")
+        out = actor.carry(data, noise) if actor.carried and noise is not None else {}
+        spaces = [action.space for action in actor.group.actions]
+        idle = {space.key: space.idle(active.device) for space in spaces}
+        log_prob = active.new_zeros(active.shape, dtype=torch.float32)
+        if turn not in (None, name):
+            out |= {space.key: idle[space.key].expand(*active.shape, *space.shape) for space in spaces}
+            out |= dict.fromkeys(actor.recorded, torch.zeros_like(active))
+        else:
+            out |= self._recall(actor, data)
+            explores = actor.draws or not (greedy or actor.frozen)
+            chosen, log_prob = self._choose(actor, data | out, noise if explores else None)
+            out |= chosen
+            for space in spaces:
+                acts = active.view(*active.shape, *[1] * len(space.shape))
+                out[space.key] = torch.where(acts, chosen[space.key], idle[space.key])
+        if actor.style == "stochastic":
+            out[name, "action_log_prob"] = log_prob
         return out
 
     def _choose(self, actor: BaseActor, data: Data, noise: Tensor | None) -> tuple[Data, Tensor]:
@@ -194,8 +233,8 @@ class Policy(TensorDictModule):
             for key, greedy in joint.mode().items():
                 actions[key][:, :: self.repeats] = greedy[:, :: self.repeats]
         chosen = actions | ({} if after is None else {(name, "memory_after"): after})
-        if noise is not None and (others := self.stand_ins.get(name)):
-            chosen, active = others.take_over(data, noise, chosen), active & ~others.seats
+        if noise is not None and (seating := self.stand_ins.get(name)):
+            chosen, active = seating.take_over(chosen, seating.partner.act(data, noise)), active & ~seating.seats
         return chosen, torch.where(active, joint.log_prob(actions), 0) if actor.style == "stochastic" else active
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -211,8 +250,7 @@ class Policy(TensorDictModule):
             if (memory := tensordict.get(key, None)) is not None:
                 data[key] = memory.reshape(*lead, *memory.shape[-2:])
         explore, device = interaction_type() == InteractionType.RANDOM, next(iter(data.values())).device
-        draws = explore or any(actor.draws or actor.carried for actor in self.actors)
-        noise = [x[:, 0].to(device) for x in self.draw_noise(1, lead[1])] if draws else None
+        noise = [x[:, 0].to(device) for x in self.draw_noise(1, lead[1])] if explore or self.always_draws else None
         out = self.act(data, noise, greedy=not explore)
         for _, action in self.contract.actions():
             self.contract.write_action(tensordict, action.space, out[action.space.key])
@@ -229,7 +267,8 @@ class Policy(TensorDictModule):
             )
         (actor,), lead = self.actors, (self.stack, tensordict.numel() // self.stack)
         data = self.contract.read_inputs(tensordict, lead)
-        for key in (*[actor.encoder.memory_key] * bool(actor.encoder.state_size), *actor.carried, *actor.recorded):
+        memory = [actor.encoder.memory_key] if actor.encoder.state_size else []
+        for key in (*memory, *actor.carried, *actor.recorded):
             data[key] = tensordict[key].reshape(*lead, *tensordict[key].shape[tensordict.ndim :])
         distribution = actor.distribution(actor.encoder.step(data)[0], data)
         return GroupDistribution(distribution, data[actor.group.name, "active"], tensordict.batch_size)
@@ -247,6 +286,19 @@ class Policy(TensorDictModule):
         fresh = actor.group.starts(data)
         blank = fresh.new_zeros((*fresh.shape[:2], actor.group.n_agents, size), dtype=torch.float32)
         return {key: torch.where(fresh, blank, data.get((actor.group.name, "memory_after"), blank))}
+
+
+def _memory_shapes(actor: BaseActor) -> dict[Key, tuple[int, int]]:
+    """Return the shape `[agent, size]` of each entry that an actor carries from step to step."""
+    shapes = dict.fromkeys(actor.carried, (actor.group.n_agents, 1))
+    if size := actor.encoder.state_size:
+        shapes[actor.group.name, "memory_after"] = (actor.group.n_agents, size)
+    return shapes
+
+
+def _of_seating(key: Key, index: int) -> Key:
+    """Rename an entry that a seated partner carries, since the group's actor may carry one of the same name."""
+    return (*key[:-1], f"{key[-1]}_of_seating_{index}")
 
 
 class GroupDistribution(torch.distributions.Distribution):

@@ -15,7 +15,7 @@ Lender = Mapping[str, Any]
 
 
 def read_actors(run: str, seed: int) -> dict[str, Any]:
-    """The best checkpoint of a run or, in a folder of seeds, of the run with this seed.
+    """Read the best checkpoint of a run or, in a folder of seeds, of the run with this seed.
 
     Returns a `Lender` with its `contract`, its env's `statistics`, the `earlier` runs that it borrowed from at any
     depth and, for each of the `groups` that has a network, `model` and `weights`.
@@ -57,12 +57,12 @@ def lineage(records: Iterable[Mapping[str, Any]]) -> list[Lender]:
 
 def _model_node(folder: RunFolder, config: Mapping[str, Any], name: str) -> dict[str, Any] | None:
     groups, population = config.get("groups") or {}, config.get("population") or {}
-    own = groups.get(groups.get(name, {}).get("same_as") or name, {})
-    partner = population["teacher"] if name in population.get("frozen", ()) else own.get("policy")
+    section = groups.get(groups.get(name, {}).get("same_as") or name, {})
+    partner = population["teacher"] if name in population.get("frozen", ()) else section.get("policy")
     if isinstance(partner, str) and partner in (kept := kept_actors(folder)):
         return dict(kept[partner]["groups"][name]["model"])
-    if own.get("policy"):
+    if section.get("policy"):
         return None
-    model = own.get("model") or {}
+    model = section.get("model") or {}
     node = dict(model if "_target_" in model else config["model"] | model)
-    return node | {"critic": None} | ({"network": own["network"]} if own.get("network") else {})
+    return node | {"critic": None} | ({"network": section["network"]} if section.get("network") else {})

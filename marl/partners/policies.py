@@ -8,40 +8,55 @@ from torchrl.envs import EnvBase
 
 from marl.config import targets
 from marl.config.groups import algo_of, make_policy, model_of, require_known_groups
-from marl.config.held_out import require_same_features, require_unseen
-from marl.config.partners import make_partner, runs_in, spec_differences
+from marl.config.population import runs_in
 from marl.config.schema import RunConfig
 from marl.config.trust import names_of_outside_code
-from marl.envs.statistics import normalisers, require_same_statistics, start_from
+from marl.envs.statistics import normalisers, start_from
 from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
 from marl.nets.modules import with_frozen_matched
 from marl.nets.policy import Policy
+from marl.partners.held_out import require_fit
+from marl.partners.loading import make_partner
 from marl.randomness import Random
 from marl.runs.borrowed import lineage, read_actors
 from marl.specs.contract import Contract
+from marl.specs.counts import spec_differences
 
 
 def borrow(config: RunConfig) -> dict[str, Any]:
     """Read the runs that one seed's config names and check their data, unless `config.borrowed` has them already."""
-    partners = [(name, run) for name, partner in config.partners.items() for run in runs_in(partner)]
-    wanted = [(f"The policy of '{name}'", run) for name, run in partners]
-    wanted += [("init_from", config.init_from)]
-    wanted += [(f"groups.{name}.init_from", node.get("init_from")) for name, node in config.groups.items()]
+    if config.teacher_in_checkpoint:
+        return config.borrowed
+    # Each entry has the key for an error, the group that the run plays if it stays frozen, and the run.
+    wanted: list[tuple[str, str | None, str]] = [
+        (f"The policy of '{name}'", name, run) for name, partner in config.partners.items() for run in runs_in(partner)
+    ]
+    wanted += [("init_from", None, config.init_from)]
+    wanted += [(f"groups.{name}.init_from", None, run) for name, run in _by_group(config, "init_from").items()]
     read = {}
-    for key, run in wanted:
-        if run and run not in config.borrowed and run not in read and not config.teacher_in_checkpoint:
+    for key, _, run in wanted:
+        if run and run not in config.borrowed and run not in read:
             try:
                 read[run] = read_actors(run, config.seed)
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
-    if config.task:
-        require_unseen(config.task, lineage(read.values()), bool(config.eval.allow_seen))
-        for name, run in partners:
-            if run in read:
-                require_same_features(config.task, read[run], name)
+    if config.task and read:
+        lenders = [(group, read[run]) for _, group, run in wanted if run in read]
+        require_fit(config.task, lenders, bool(config.eval.allow_seen))
     config.borrowed.update(read)
     return config.borrowed
+
+
+def _by_group(config: RunConfig, key: str) -> dict[str, Any]:
+    """Return the value of `groups.NAME.KEY` for each group that sets it."""
+    return {name: section[key] for name, section in config.groups.items() if section.get(key)}
+
+
+def _starts(config: RunConfig, learners: Sequence[str]) -> dict[str, str]:
+    """Return the run that each group starts from, for those that have one and a network of their own."""
+    named, twins = _by_group(config, "init_from"), _by_group(config, "same_as")
+    return {name: run for name in learners if name not in twins and (run := named.get(name, config.init_from))}
 
 
 def take_statistics(config: RunConfig, env: EnvBase) -> None:
@@ -52,20 +67,19 @@ def take_statistics(config: RunConfig, env: EnvBase) -> None:
     records = list(borrow(config).values())
     if not records:
         return
-    if not records[0].get("kept"):
-        require_same_statistics({record["run"]: record["statistics"] for record in records})
-        if not records[0]["statistics"] and (transforms := list(normalisers(env))):
-            raise UserError(
-                f"{records[0]['run']} was trained without normalising transforms, so its weights would misread what "
-                f"this env's {', '.join(transforms)} gives. Use the task that it was trained on."
-            )
-    if records[0]["statistics"]:
+    first = records[0]
+    if not (first.get("kept") or first["statistics"]) and (transforms := list(normalisers(env))):
+        raise UserError(
+            f"{first['run']} was trained without normalising transforms, so its weights would misread what "
+            f"this env's {', '.join(transforms)} gives. Use the task that it was trained on."
+        )
+    if first["statistics"]:
         frozen = any(runs_in(partner) for partner in config.partners.values())
-        start_from(env, records[0]["statistics"], keep_fitting=not frozen)
+        start_from(env, first["statistics"], keep_fitting=not frozen)
 
 
 def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> Policy:
-    """For a stack of seeds, with new weights for the groups that learn."""
+    """Build the policy of a stack of seeds, with new weights for the groups that learn."""
     config, names = members[0], [group.name for group in contract.groups]
     require_known_groups(config.groups, contract)
     if strangers := [name for name in config.population.frozen if name not in names]:
@@ -82,9 +96,9 @@ def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> 
     allowed = names_of_outside_code([config.groups, targets.describe(config.model)])
     styles = [algo.style for algo in algos if algo.needs_all_groups][:1]
     partners = {
-        group.name: make_partner(rng.fork("actor", group.name), group, own, borrowed, allowed, styles)
+        group.name: make_partner(rng.fork("actor", group.name), group, partner, borrowed, allowed, styles)
         for group in contract.groups
-        if (own := config.partners.get(group.name))
+        if (partner := config.partners.get(group.name))
     }
     policy = make_policy(rng, contract, config.algo, config.model, config.groups, partners)
     policy.lenders = lineage(record for copies in borrowed for record in copies.values())
@@ -97,9 +111,9 @@ def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
     The config's sections change in place, as all seeds share them, and the run stores them so.
     """
     normalised = []
-    for name in (name for name in learners if not config.groups.get(name, {}).get("same_as")):
-        record = config.borrowed.get(config.groups.get(name, {}).get("init_from") or config.init_from, {})
-        if record.get("kept") or name not in record.get("groups", ()):
+    for name, run in _starts(config, learners).items():
+        record = config.borrowed[run]
+        if record.get("kept") or name not in record["groups"]:
             continue
         if record["groups"][name]["model"].get("normalise"):
             normalised.append(name)
@@ -119,24 +133,23 @@ def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
 def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[str, Any]]:
     """Load what fits of the runs that `init_from` names. Returns for each group its `run`, and the layers that were
     `taken` or are `new`."""
-    config, report = members[0], {}
-    for actor in policy.actors:
-        own = config.groups.get(actor.group.name, {})
-        if not (actor.frozen or own.get("same_as")) and (run := own.get("init_from") or config.init_from):
-            report[actor.group.name] = _take_layers(actor, run, [borrow(member)[run] for member in members])
-    actors = {actor.group.name: actor for actor in policy.actors}
-    for name, own in config.groups.items():
-        if own.get("same_as") in report:  # The other may now hold frozen weights that are not its constructor's.
-            theirs = actors[own["same_as"]].state_dict(keep_vars=True)
+    config, actors = members[0], {actor.group.name: actor for actor in policy.actors}
+    starts = _starts(config, [name for name, actor in actors.items() if not actor.frozen])
+    report = {
+        name: _take_layers(actors[name], run, [borrow(member)[run] for member in members])
+        for name, run in starts.items()
+    }
+    for name, other in _by_group(config, "same_as").items():
+        if other in report:  # The other may now hold frozen weights that are not its constructor's.
+            theirs = actors[other].state_dict(keep_vars=True)
             with_frozen_matched(actors[name], theirs)
-            actors[name].load_state_dict(
-                dict(zip(actors[name].state_dict(), theirs.values(), strict=True)), assign=True
-            )
-    unfit = [name for name, own in report.items() if not own["taken"]]
+            renamed = dict(zip(actors[name].state_dict(), theirs.values(), strict=True))
+            actors[name].load_state_dict(renamed, assign=True)
+    unfit = [name for name, start in report.items() if not start["taken"]]
     for name in unfit:
         record = config.borrowed[report[name]["run"]]
         expected = name in record["groups"] and not record.get("kept")
-        if expected or len(unfit) == len(report) or config.groups.get(name, {}).get("init_from"):
+        if expected or len(unfit) == len(report) or name in _by_group(config, "init_from"):
             raise UserError(
                 f"No weights of {report[name]['run']} fit '{name}': {report[name]['cause']}. Use the task and model "
                 "keys in that run's config.yaml, or start only the other groups from it, with groups.NAME.init_from."
@@ -145,15 +158,15 @@ def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[s
 
 
 def _take_layers(actor: BaseActor, run: str, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A layer is taken whole or not at all. Hidden layers alone are not: they mean nothing between new ends."""
+    """Copy each layer that fits as a whole. If only hidden layers fit, copy none: they mean nothing alone."""
     name, stack = actor.group.name, len(records)
     stored = [record["groups"][name] for record in records if name in record["groups"]]
     try:
-        for own in stored:  # Any seed's weights can change which tensors the actor stores, so all are shown first.
-            with_frozen_matched(actor, own["weights"], strict=False)
+        for seed in stored:  # Any seed's weights can change which tensors the actor stores, so all are shown first.
+            with_frozen_matched(actor, seed["weights"], strict=False)
     except UserError as error:
         raise UserError(f"'{name}' cannot start from {run}. {error}") from None
-    weights = [with_frozen_matched(actor, own["weights"], strict=False) for own in stored]
+    weights = [with_frozen_matched(actor, seed["weights"], strict=False) for seed in stored]
     state = {key: x for key, x in actor.state_dict(keep_vars=True).items() if not key.endswith(".frozen_hash")}
     layers = defaultdict(list)
     for key in state:
@@ -167,7 +180,7 @@ def _take_layers(actor: BaseActor, run: str, records: Sequence[Mapping[str, Any]
     def fits(key: str) -> bool:
         # One shared network can start each of several unshared agents.
         shapes = [(n, *state[key].shape[1:]) for n in (len(state[key]) // stack, int(actor.encoder.copies > 1))]
-        return all(key in own and own[key].shape in shapes for own in weights)
+        return all(key in seed and seed[key].shape in shapes for seed in weights)
 
     taken = [layer for layer, keys in layers.items() if all(map(fits, keys))]
     learned = [layer for layer, keys in layers.items() if any(state[key].requires_grad for key in keys)]
@@ -179,18 +192,18 @@ def _take_layers(actor: BaseActor, run: str, records: Sequence[Mapping[str, Any]
     if theirs_only and len(taken) == len(layers) and not records[0].get("kept"):
         return nothing | {"cause": f"its model also has {', '.join(theirs_only)}, without which the rest means nothing"}
     for key in (key for layer in taken for key in layers[layer]):
-        for share, own in zip(state[key].detach().tensor_split(stack), weights, strict=True):
-            share.copy_(own[key])
+        for share, seed in zip(state[key].detach().tensor_split(stack), weights, strict=True):
+            share.copy_(seed[key])
     return {"run": run, "taken": taken, "new": [layer for layer in layers if layer not in taken]}
 
 
 def describe_start(report: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """A line for each group of `warm_start`'s report."""
-
-    def line(name: str, run: str, taken: list[str], new: list[str], cause: str = "") -> str:
-        if not taken:
-            return f"Start of '{name}' from new weights, as {run} has none for it: {cause}."
-        return f"Start of '{name}' from {run}. Taken: {', '.join(taken)}. New: {', '.join(new) or 'none'}."
-
-    lines = [line(name, **own) for name, own in report.items()]
-    return lines + ["Critics and optimisers start anew."] * bool(lines)
+    """Put `warm_start`'s report in words, with a line for each group."""
+    lines = []
+    for name, start in report.items():
+        if start["taken"]:
+            taken, new = ", ".join(start["taken"]), ", ".join(start["new"]) or "none"
+            lines.append(f"Start of '{name}' from {start['run']}. Taken: {taken}. New: {new}.")
+        else:
+            lines.append(f"Start of '{name}' from new weights, as {start['run']} has none for it: {start['cause']}.")
+    return [*lines, "Critics and optimisers start anew."] if lines else []

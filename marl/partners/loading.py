@@ -1,0 +1,162 @@
+"""Loads a partner, for training and for evaluation: one that is random, stored or scripted, or a pool of those."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from marl.config import targets
+from marl.config.names import partner_node
+from marl.config.population import RANDOM, checked_partner, runs_in
+from marl.config.trust import names_of_outside_code, trusted_config
+from marl.envs.tasks import Task
+from marl.errors import UserError, unknown
+from marl.nets.actor import BaseActor
+from marl.nets.distributions import Style
+from marl.nets.modules import with_frozen_matched
+from marl.nets.own_actor import make_actor
+from marl.nets.players import RandomPlayer, ScriptedPlayer
+from marl.nets.policy import Policy
+from marl.nets.stacking import join_states
+from marl.partners.held_out import require_fit
+from marl.partners.seating import Pool, Seating
+from marl.randomness import Random
+from marl.runs.borrowed import Lender, read_actors
+from marl.runs.folder import RunFolder
+from marl.settings import shown
+from marl.specs.contract import Contract, Group
+from marl.specs.counts import but_for_counts, spec_differences
+
+Borrowed = Sequence[Mapping[str, Any]]
+"""For each seed, what `read_actors` gave for each path."""
+
+
+def make_partner(
+    rng: Random, group: Group, partner: Any, borrowed: Borrowed, allowed: set[str], styles: Sequence[Style] = ()
+) -> BaseActor:
+    """Build the actor for a checked partner.
+
+    Args:
+        allowed: the names of the outside code that a stored actor may use.
+        styles: the outputs that a stored actor must have, if a loss runs it.
+    """
+    if isinstance(partner, list):
+        return Pool(group, [make_partner(rng, group, member, borrowed, allowed) for member in partner])
+    if partner == RANDOM:
+        return RandomPlayer(group)
+    if isinstance(partner, str):
+        return _stored_actor(rng, group, partner, [runs[partner] for runs in borrowed], allowed, styles)
+    return ScriptedPlayer(group, targets.build(partner, f"groups.{group.name}.policy"))
+
+
+def with_partners(
+    policy: Policy,
+    partners: Any,
+    task: Task,
+    rng: Random,
+    seeds: Sequence[int],
+    allow_seen: bool,
+    trust_code: bool = False,
+) -> tuple[Policy, str | None]:
+    """Load partners, check them against the task, and seat them beside a policy.
+
+    Returns the policy with those seatings, and the result of `require_fit`.
+
+    Args:
+        partners: maps a group, or one agent as `GROUP/INDEX`, to a loaded policy or a value of `groups.NAME.policy`.
+    """
+    if not isinstance(partners, Mapping):
+        raise UserError(f"partners must be a dict by group, such as {{'guard': 'random'}}, got {shown(partners)}.")
+    seatings, lenders = [], []
+    for number, (key, given) in enumerate(partners.items(), 1):
+        group, agents = _named_agents(policy.contract, str(key))
+        if isinstance(given, Policy):
+            _require_same_specs(group, given.contract, "the partner's policy")
+            actor = next(actor for actor in given.actors if actor.group.name == group.name)
+            lenders.append((group.name, as_lender(given.whole, f"The partner '{key}'")))
+        else:
+            partner = checked_partner(f"partners.{key}", partner_node(given))
+            borrowed = [{run: read_actors(run, seed) for run in runs_in(partner)} for seed in seeds]
+            actor = make_partner(rng, group, partner, borrowed, _trusted_code(group, borrowed[0], trust_code))
+            lenders += [(group.name, record) for runs in borrowed for record in runs.values()]
+        seatings.append(Seating.of_agents(actor, agents, rng.device, number))
+    leak = require_fit(task, lenders, allow_seen, statistics={"The policy": policy.statistics})
+    seated = Policy(rng, policy.contract, policy.model, policy.actors, seatings)
+    seated.statistics = policy.statistics
+    return seated, leak
+
+
+def as_lender(policy: Policy, name: str) -> Lender:
+    """Describe the run of a loaded policy as `read_actors` does, without its weights."""
+    data = {"task": (policy.origin or {}).get("task", {}), "data": policy.data_record, "earlier": policy.lenders}
+    return {"run": name, "statistics": policy.statistics, **data}
+
+
+def _named_agents(contract: Contract, key: str) -> tuple[Group, Sequence[int]]:
+    groups = {group.name: group for group in contract.groups}
+    if key in groups:
+        return groups[key], range(groups[key].n_agents)
+    found = re.fullmatch(r"(.+)/(\d+)", key)
+    if found and found[1] in groups and int(found[2]) < groups[found[1]].n_agents:
+        return groups[found[1]], [int(found[2])]
+    raise unknown("group or agent in partners:", key, [*groups, *(f"{g.name}/{i}" for g, i in contract.agents())])
+
+
+def _trusted_code(group: Group, runs: Mapping[str, Any], trust_code: bool) -> set[str]:
+    """Name the outside code in the group's model in these runs, as far as the trust gate lets it pass."""
+    allowed = set[str]()
+    for run, record in runs.items():
+        if code := names_of_outside_code(record["groups"].get(group.name, {}).get("model")):
+            allowed |= code & names_of_outside_code(trusted_config(RunFolder.find(run)[0], trust_code))
+    return allowed
+
+
+def _stored_actor(
+    rng: Random, group: Group, run: str, records: Borrowed, allowed: set[str], styles: Sequence[Style]
+) -> BaseActor:
+    name = group.name
+    for record in records:
+        _require_same_specs(group, Contract.from_dict(record["contract"]), run, counts=False)
+        if name not in record["groups"]:
+            raise UserError(f"'{name}' had no network in {run}. Give it the policy that it had there.")
+    node, *others = (record["groups"][name]["model"] for record in records)
+    if any(other != node for other in others):
+        raise UserError(f"The seeds in {run} differ in the model of '{name}', so they cannot be stacked. Name one run.")
+    if code := sorted(names_of_outside_code(node) - allowed):
+        raise UserError(
+            f"The '{name}' of {run} uses code from outside marl: {', '.join(code)}. If you trust it, name it in this "
+            f"run too, as in groups.{name}.network=FILE.py:Class, or under the same key of groups.{name}.model."
+        )
+    model = targets.build(node, f"the model of '{name}' in {run}")
+    weights = join_states([record["groups"][name]["weights"] for record in records])
+    (trained,) = Contract.from_dict(records[0]["contract"]).only(name).groups
+    group = dataclasses.replace(group, clears_slots=group.clears_slots and trained.clears_slots)
+    # Only a continuous action's head depends on the style, and the greedy action does not.
+    for style in styles or ("stochastic", "deterministic"):
+        actor = make_actor(rng, group, model, style)
+        matched = with_frozen_matched(actor, weights)
+        if {key: x.shape for key, x in actor.state_dict().items()} == {key: x.shape for key, x in matched.items()}:
+            actor.load_state_dict(matched)
+            actor.requires_grad_(False).frozen = True
+            return actor
+    _require_same_specs(group, Contract.from_dict(records[0]["contract"]), run)
+    raise UserError(
+        f"The weights of '{name}' in {run} do not fit its model here. Use an algorithm of the same kind as that run's, "
+        "and the version of your network that it was trained with."
+    )
+
+
+def _require_same_specs(group: Group, theirs: Contract, run: str, counts: bool = True) -> None:
+    """Refuse a run whose group of this name is missing, or sees or does something else.
+
+    Without `counts`, the numbers of candidates and the like may differ.
+    """
+    known = {other.name: other for other in theirs.groups}
+    if group.name not in known:
+        raise UserError(f"{run} has no group '{group.name}', only {list(known)}. Use a run of this task.")
+    now, then = ([(space, space.message) for space in but_for_counts(g, set())] for g in (group, known[group.name]))
+    if (counts or now != then) and (differences := spec_differences(group, known[group.name])):
+        raise UserError(
+            f"The '{group.name}' of {run} does not fit this task: {differences[0]}. Use the task keys that it was "
+            "trained with, which are in its config.yaml, or train on from it with init_from."
+        )
