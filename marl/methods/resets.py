@@ -14,6 +14,8 @@ class PopulationResets(marl.Callback):
     With `imitation_steps`, a new speaker first learns its predecessor's greedy actions in one extra rollout.
     """
 
+    picks_best = "last"  # An earlier validation may be of agents who have since been replaced.
+
     def __init__(
         self, groups: Sequence[str], every: int, imitation_steps: int = 0, examples: int | None = None, lr: float = 3e-3
     ) -> None:

@@ -55,25 +55,27 @@ class SelfPlay(marl.Callback):
         seats = {name: torch.zeros(len(env), training.actors[name].n_agents).bool() for name, _ in sides.values()}
         for i, (name, agents) in enumerate(sides.values()):
             seats[name][:, agents] = ((learners_side != i) & (env >= int(self.current * len(env))))[:, None]
-        for name, own in seats.items():
-            training.add_stand_ins(name, self.pool, own)
+        for name, taken in seats.items():
+            training.add_stand_ins(name, self.pool, taken)
 
     def on_update(self, training: marl.Training, metrics: Mapping[str, float]) -> None:
         """Reservoir sampling: every self so far has the same chance of being in the pool."""
         count = training.frames // self.every
         if count > (training.frames - training.rollout_frames) // self.every:
             slot = count if count < self.pool else int(training.rng.fork("self-play", count).integers(count + 1))
-            for name in {name for name, _ in _sides(training).values()} if slot < self.pool else ():
-                training.update_stand_in(name, slot)
+            if slot < self.pool:
+                for name in {name for name, _ in _sides(training).values()}:
+                    training.update_stand_in(name, slot)
 
     def on_evaluation(self, training: marl.Training, scores: Mapping[str, float]) -> None:
         sides = list(_sides(training))
         played = {
             side: training.validate({other: self.against() for other in sides if other != side}) for side in sides
         }
-        for side, own in played.items():
-            training.log(**{f"self_play/{name}/{side}": own[name] for name in ("won", "lost")})
-        training.log(**{"self_play/return": statistics.fmean(own["return/learners"] for own in played.values())})
+        for side, result in played.items():
+            training.log(**{f"self_play/{name}/{side}": result[name] for name in ("won", "lost")})
+        mean = statistics.fmean(result["return/learners"] for result in played.values())
+        training.log(**{"self_play/return": mean})
 
 
 def _sides(training: marl.Training) -> dict[str, tuple[str, list[int]]]:
