@@ -144,7 +144,9 @@ def __getattr__(name: str) -> Any:
         if name in ("language", "layers"):
             return cli.import_quickly(f"marl.{name}")
         home = next(home for home, names in _HOMES.items() if name in names.split())
-        return getattr(cli.import_quickly(f"marl.{home}"), name)
+        # Kept, since a user's game looks up names such as `marl.Step` at every step.
+        globals()[name] = getattr(cli.import_quickly(f"marl.{home}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'marl' has no attribute '{name}'")
 
 

@@ -15,7 +15,6 @@ from marl.config.choices import GROUPS, choice_for
 from marl.config.compose import compose, preset_for
 from marl.config.names import resolve_names
 from marl.config.overrides import as_given, with_override
-from marl.config.policies import describe_start, policy_of, take_statistics, warm_start
 from marl.config.schedules import checked_schedules
 from marl.config.schema import RunConfig, Seed, build_section, describe_task, wrap_task
 from marl.devices.choice import choose_device
@@ -32,6 +31,7 @@ from marl.launch import launch
 from marl.nets.modules import verify_modules
 from marl.nets.policy import Policy
 from marl.notices import log
+from marl.partners.policies import describe_start, policy_of, take_statistics, warm_start
 from marl.randomness import Random
 from marl.runs.folder import Run
 from marl.settings import Count, checked

@@ -17,6 +17,7 @@ LAYERS = [
     {"analysis", "checking", "launch"},
     {"training"},
     {"evaluation"},
+    {"partners"},
     {"config"},
     {"algorithms", "runs", "devices", "layers"},
     {"nets", "games"},

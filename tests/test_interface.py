@@ -22,6 +22,8 @@ INTERNAL = {
     *("native", "round_length", "unroll", "idle_keys", "needs"),
     *("cpu_only", "evaluation_envs", "imports", "make", "simulation", "warning"),
     *("padded", "deal", "layout", "own_reward", "score", "picture", "from_seeds", "seeds", "keys", "rows", "catch_up"),
+    *("ignores_scale", "source_keys", "split_keys", "file_keys", "outdated_keys", "describe_split", "unsplit_by"),
+    *("preparation", "seen_test_rows", "training_digests", "use_encoders_of", "has_default_split", "play_as_test"),
 }
 """Members of exported classes that the manual does not offer."""
 NOT_BUILT_BY_USERS = ("UserError", "ActorView", "Outputs", "Training", "Callback")

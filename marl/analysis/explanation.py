@@ -9,7 +9,6 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from marl.algorithms.base import Learner
-from marl.config.policies import policy_of
 from marl.config.schema import RunConfig
 from marl.envs.tasks import open_env, whole_blocks
 from marl.nets.actor import Actor, BaseActor
@@ -23,6 +22,7 @@ from marl.nets.pointer import Pointer
 from marl.nets.policy import Policy
 from marl.nets.stacking import MLP
 from marl.nets.team_actor import TeamEncoder
+from marl.partners.policies import policy_of
 from marl.randomness import Random
 from marl.specs.contract import Contract
 from marl.specs.spaces import Space, dotted

@@ -16,7 +16,6 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl.analysis.step_table import StepTable
-from marl.config.held_out import things_of
 from marl.config.schema import Episodes, RunConfig, Seed
 from marl.envs.game import Split
 from marl.envs.random_play import act_at_random
@@ -27,6 +26,7 @@ from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.trained import load_policy, tested_things
 from marl.evaluation.transcript import Transcript
 from marl.evaluation.video import MAX_EPISODES, Video
+from marl.partners.held_out import things_of
 from marl.randomness import Random
 from marl.runs.folder import RunFolder
 from marl.settings import checked

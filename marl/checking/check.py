@@ -10,7 +10,6 @@ from marl.checking.checker import Finding, check_env, run_check
 from marl.checking.networks import check_networks
 from marl.checking.probe import envs_to_check
 from marl.config.groups import algo_of
-from marl.config.policies import describe_start, policy_of, warm_start
 from marl.config.schema import RunConfig
 from marl.config.targets import options_of
 from marl.devices.choice import device_for, made_current
@@ -21,6 +20,7 @@ from marl.launch.lifetime import open_trainer
 from marl.nets.actor import Actor
 from marl.nets.modules import name_of
 from marl.nets.policy import Policy
+from marl.partners.policies import describe_start, policy_of, warm_start
 from marl.randomness import Random
 from marl.runs.locating import targets_in
 from marl.specs.contract import Contract

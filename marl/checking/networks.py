@@ -7,10 +7,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from marl.checking.checker import Finding, run_check
-from marl.config.policies import policy_of
 from marl.config.schema import RunConfig
 from marl.errors import UserError
 from marl.nets.modules import Stacked
+from marl.partners.policies import policy_of
 from marl.randomness import Random
 from marl.specs.contract import Contract
 from marl.training.live_keys import LiveKeys

@@ -7,7 +7,7 @@ from typing import Any
 
 from marl.algorithms.base import Algorithm
 from marl.config import targets
-from marl.config.partners import checked_partner, run_path, runs_in
+from marl.config.population import checked_partner, run_path, runs_in
 from marl.errors import UserError, unknown
 from marl.nets.models import ModelConfig
 from marl.runs.locating import locate

@@ -48,6 +48,7 @@ class PopulationConfig(Settings):
             return {}
         return dict.fromkeys(("imitation_lr", "imitation_examples"), "population.imitation_steps")
 
+
 def run_path(key: str, value: Any) -> str:
     """Return the absolute path of a run folder, as a config stores it."""
     name = os.fspath(value) if isinstance(value, os.PathLike) else str(value) if type(value) is int else value

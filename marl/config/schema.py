@@ -16,8 +16,7 @@ from marl.callback import Callback
 from marl.config import targets
 from marl.config.fine_tuning import with_encoders
 from marl.config.groups import GroupConfig, checked_groups
-from marl.config.partners import run_path
-from marl.config.population import PopulationConfig
+from marl.config.population import PopulationConfig, run_path
 from marl.config.schedules import DEFAULT_FRAMES, checked_schedules, with_final_values
 from marl.config.stack import stacked_variants
 from marl.data.encoding import encoding_on

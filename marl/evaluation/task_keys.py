@@ -12,9 +12,6 @@ from marl.errors import UserError
 from marl.games.on_data import OnData
 from marl.games.rewards import OwnReward
 from marl.runs import locating
-from marl.settings import checked, nameable, shown
-
-Place = Annotated[Path, AfterValidator(nameable)]
 from marl.settings import checked, shown
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from marl.config.provenance import AsTrained, as_trained, rename_modules
 from marl.config.schema import Episodes, Seed, checked_for_play, config_for_play
 from marl.data.records import same_data
 from marl.devices.capacity import explaining_lack_of_memory

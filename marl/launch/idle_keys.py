@@ -17,7 +17,6 @@ from marl.algorithms.base import Learner, Problem
 from marl.config.choices import choice_for
 from marl.config.compose import compose
 from marl.config.groups import algo_of, model_of
-from marl.config.learners import ACTOR_KEYS
 from marl.config.schema import RunConfig, bare_task, describe_task
 from marl.config.targets import describe
 from marl.games.lever import Lever
@@ -30,6 +29,7 @@ from marl.nets.model_keys import keys_used_by
 from marl.nets.models import ModelConfig
 from marl.nets.policy import Policy
 from marl.notices import log
+from marl.partners.learners import ACTOR_KEYS
 from marl.training.live_keys import LiveKeys
 
 Teams = Sequence[tuple[Learner, Sequence[str]]]

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from marl.config.policies import borrow, describe_start
 from marl.config.schema import RunConfig, describe_task
 from marl.data.encoding import encoding_on
 from marl.devices.choice import device_for, require_gpu
@@ -23,6 +22,7 @@ from marl.launch.stepping_down import stepping_down
 from marl.launch.unfinished import Unfinished, require_same_task, resume_command, stacks_to_resume
 from marl.nets.stacking import join_states
 from marl.notices import log
+from marl.partners.policies import borrow, describe_start
 from marl.ranks import Ranks
 from marl.runs import locks, wandb_sweep
 from marl.runs.borrowed import BORROWED

@@ -9,7 +9,7 @@ from typing import Any
 
 from marl.config.schema import RunConfig, describe_task
 from marl.errors import UserError
-from marl.evaluation.conditions import require_same_data
+from marl.evaluation.other_data import require_same_data
 from marl.nets.stacking import PER_SEED
 from marl.notices import log
 from marl.runs.folder import RunFolder

@@ -8,7 +8,6 @@ from typing import Any
 from marl.config import targets
 from marl.config.names import partner_node
 from marl.config.population import RANDOM, checked_partner, runs_in
-from marl.config.trust import names_of_outside_code, trusted_config
 from marl.envs.tasks import Task
 from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
@@ -23,6 +22,7 @@ from marl.partners.seating import Pool, Seating
 from marl.randomness import Random
 from marl.runs.borrowed import Lender, read_actors
 from marl.runs.folder import RunFolder
+from marl.runs.trust import names_of_outside_code, trusted_config
 from marl.settings import shown
 from marl.specs.contract import Contract, Group
 from marl.specs.counts import but_for_counts, spec_differences

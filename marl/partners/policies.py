@@ -7,16 +7,16 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from marl.config import targets
-from marl.config.groups import algo_of, make_policy, model_of, require_known_groups
+from marl.config.groups import GroupConfig, algo_of, model_of, require_known_groups
 from marl.config.population import runs_in
 from marl.config.schema import RunConfig
-from marl.config.trust import names_of_outside_code
 from marl.envs.statistics import normalisers, start_from
 from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
 from marl.nets.modules import with_frozen_matched
 from marl.nets.policy import Policy
 from marl.partners.held_out import require_fit
+from marl.partners.learners import make_policy
 from marl.partners.loading import make_partner
 from marl.randomness import Random
 from marl.runs.borrowed import lineage, read_actors
@@ -30,7 +30,7 @@ def borrow(config: RunConfig) -> dict[str, Any]:
     if config.teacher_in_checkpoint:
         return config.borrowed
     # Each entry has the key for an error, the group that the run plays if it stays frozen, and the run.
-    wanted: list[tuple[str, str | None, str]] = [
+    wanted: list[tuple[str, str | None, str | None]] = [
         (f"The policy of '{name}'", name, run) for name, partner in config.partners.items() for run in runs_in(partner)
     ]
     wanted += [("init_from", None, config.init_from)]
@@ -51,7 +51,7 @@ def borrow(config: RunConfig) -> dict[str, Any]:
 
 def _by_group(config: RunConfig, key: str) -> dict[str, Any]:
     """Return the value of `groups.NAME.KEY` for each group that sets it."""
-    return {name: section[key] for name, section in config.groups.items() if section.get(key)}
+    return {name: value for name, group in config.groups.items() if (value := getattr(group, key))}
 
 
 def _starts(config: RunConfig, learners: Sequence[str]) -> dict[str, str]:

@@ -1,10 +1,10 @@
-"""Compares groups apart from the numbers that a network need not depend on."""
+"""Compares the specs of groups, with or without the numbers that a network need not depend on."""
 
 import dataclasses
 
 from marl.specs.blocks import pooled
 from marl.specs.contract import Group
-from marl.specs.spaces import Key, Space
+from marl.specs.spaces import Key, Space, dotted
 
 
 def but_for_counts(group: Group, given: set[Key]) -> list[Space]:
@@ -19,3 +19,18 @@ def but_for_counts(group: Group, given: set[Key]) -> list[Space]:
         points = action.among or (action.space.discrete and action.space.sizes in counts and not action.space.message)
         spaces += [dataclasses.replace(space, shape=(), high=()) if points else space for space in own if space]
     return [dataclasses.replace(space, env_shape=()) for space in spaces]
+
+
+def spec_differences(ours: Group, theirs: Group) -> list[str]:
+    """A phrase for each input or action whose spec differs."""
+    now, then = ({s.key[1:]: _spec(s) for s in (*g.inputs, *(a.space for a in g.actions))} for g in (ours, theirs))
+    return [
+        f"{dotted((ours.name, *key))} is {then.get(key, 'absent')} there, but {now.get(key, 'absent')} here"
+        for key in now | then
+        if now.get(key) != then.get(key)
+    ]
+
+
+def _spec(space: Space) -> str:
+    length = {"": "", "fixed": ", a message of fixed length", "eos": ", a message of variable length"}[space.message]
+    return f"{space.allowed()} with shape {list(space.shape)}{length}"

@@ -10,7 +10,7 @@ from typing import Any
 from marl.config.schema import RunConfig, bare_task, describe_task
 from marl.envs.tasks import source_of
 from marl.errors import UserError
-from marl.evaluation.conditions import require_same_data
+from marl.evaluation.other_data import require_same_data
 from marl.launch import launch
 from marl.notices import log
 from marl.runs import locks

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -19,8 +20,8 @@ from marl.nets.modules import with_frozen_matched
 from marl.nets.own_actor import make_actor
 from marl.nets.policy import Policy
 from marl.nets.stacking import PER_SEED, join_states, split_state
-from marl.nets.stand_ins import StandIns
 from marl.nets.views import ActorView, for_seed, policy_for_seed
+from marl.partners.seating import Copies, Seating
 from marl.plain_data import Opaque, decode, encode
 from marl.randomness import Random, global_seed
 from marl.runs.folder import Run
@@ -142,20 +143,23 @@ class Training:
                 "task.distractors."
             )
         if group not in policy.stand_ins:
-            policy.stand_ins[group] = StandIns(self._trainer.rng.fork("stand-ins"), actor, count, self.num_envs)
-        own = policy.stand_ins[group]
-        if own.count != count or seats.shape != own.seats.shape[1:]:
-            raise UserError(f"'{group}' takes {own.count} stand-ins, and seats of shape {list(own.seats.shape[1:])}.")
-        own.seats[self._index] = seats.to(own.seats)
+            rng = self._trainer.rng.fork("stand-ins")
+            nobody = torch.zeros(len(rng), self.num_envs, actor.group.n_agents, dtype=torch.bool, device=rng.device)
+            policy.stand_ins[group] = Seating(Copies(rng, actor, count, self.num_envs), nobody)
+        copies, all_seats = policy.stand_ins[group].partner, policy.stand_ins[group].seats
+        if copies.count != count or seats.shape != all_seats.shape[1:]:
+            raise UserError(f"'{group}' takes {copies.count} stand-ins, and seats of shape {[*all_seats.shape[1:]]}.")
+        all_seats[self._index] = seats.to(all_seats)
         for i in range(count):
-            own.update(self._index, i)
+            copies.update(self._index, i)
 
     def update_stand_in(self, group: str, index: int) -> None:
         """Give one of the group's stand-ins the weights that its network has now."""
-        own = self._trainer.policy.stand_ins.get(group)
-        if own is None or not 0 <= index < own.count:
-            raise UserError(f"'{group}' has {own.count if own else 'no'} stand-ins, so index cannot be {index}.")
-        own.update(self._index, index)
+        seating = self._trainer.policy.stand_ins.get(group)
+        count = seating.partner.count if seating else 0
+        if not seating or not 0 <= index < count:
+            raise UserError(f"'{group}' has {count or 'no'} stand-ins, so index cannot be {index}.")
+        seating.partner.update(self._index, index)
 
     def new_actor(self, group: str, rng: Random) -> ActorView:
         """An untrained actor like the group's."""
@@ -183,8 +187,8 @@ class Training:
         return actors[group]
 
 
-def callbacks_of(config: RunConfig) -> list[Callback]:
-    """Those that config keys stand for, then the user's."""
+def implied_callbacks(config: RunConfig) -> list[Callback]:
+    """Build the callbacks that config keys stand for. They run before the user's."""
     # Here, because these are written on the package's public names.
     from marl.methods.language_logging import LanguageLogging
     from marl.methods.resets import PopulationResets
@@ -195,7 +199,7 @@ def callbacks_of(config: RunConfig) -> list[Callback]:
         found += [
             PopulationResets(own.reset, own.reset_every, own.imitation_steps, own.imitation_examples, own.imitation_lr)
         ]
-    return [*found, LanguageLogging(), *config.callbacks.values()]
+    return [*found, LanguageLogging()]
 
 
 class Callbacks:

@@ -12,15 +12,15 @@ from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from marl import stopping
-from marl.config.policies import policy_of, take_statistics, warm_start
 from marl.config.schema import RunConfig
 from marl.envs.adapters.workers import WorkerFailed
 from marl.envs.tasks import Task, open_env, source_of
 from marl.errors import Miscompiled, UserError, first_device_error, unknown
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.lineup import with_partners
 from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
 from marl.nets.stacking import split_state
+from marl.partners.loading import with_partners
+from marl.partners.policies import policy_of, take_statistics, warm_start
 from marl.precision import for_rollouts, products_in
 from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
@@ -28,7 +28,7 @@ from marl.runs.folder import Run
 from marl.runs.records import Records
 from marl.stopwatch import Stopwatch
 from marl.training.batch_checks import EpisodeScores, require_finite
-from marl.training.callbacks import Callbacks, callbacks_of
+from marl.training.callbacks import Callbacks, implied_callbacks
 from marl.training.execution import Execution
 from marl.training.held_state import HeldState
 from marl.training.iteration import Iteration
@@ -89,7 +89,8 @@ class Trainer:
         with self.stopwatch("start_up"):
             self.rng = rng = Random.from_seeds([member.seed for member in members], device)
             self._own_rng = rng.fork("rank", ranks.rank) if ranks.size > 1 else rng
-            callbacks, num_envs = callbacks_of(config), config.num_envs // ranks.size
+            callbacks = [*implied_callbacks(config), *config.callbacks.values()]
+            num_envs = config.num_envs // ranks.size
             self.live = LiveKeys(members, [key for callback in callbacks for key in callback.keys], device)
             task, total = self.live.task(), len(rng) * num_envs
             self.env = opener(task, total) if opener else open_env(task, total, device, "train", config.guard)
@@ -187,7 +188,9 @@ class Trainer:
         if (key := (self.frames, repr(partners))) not in self._validated:
             self._validated = {own: x for own, x in self._validated.items() if own[0] == self.frames}
             seeds = [training.seed for training in self.callbacks.trainings]
-            self._validated[key] = self.validate(with_partners(self.policy, partners, self.rng, seeds))
+            allow_seen = bool(self.config.eval.allow_seen)
+            team, _ = with_partners(self.policy, partners, self.config.task, self.rng, seeds, allow_seen)
+            self._validated[key] = self.validate(team)
         return self._validated[key]
 
     @property

@@ -9,6 +9,7 @@ from marl.envs.game_env import GameEnv
 from marl.errors import unknown
 from marl.evaluation.scores import LEARNERS, score_names
 from marl.nets.policy import Policy
+from marl.training.callbacks import implied_callbacks
 
 LAST = "last"
 """The value of `eval.best` with which the last checkpoint counts as the best."""
@@ -32,14 +33,12 @@ def best_key(config: RunConfig, env: EnvBase, learners: Sequence[bool]) -> str:
 def picks_last(config: RunConfig, policy: Policy, scores: Mapping[str, float], best: Mapping[str, float]) -> bool:
     """Whether the last checkpoint counts as the best, given a validation's scores and those of the best one before.
 
-    Unless a score was chosen, it does if agents are reset, or if sides that learn show themselves to be opponents: one
+    Unless a score was chosen, it does if sides that learn show themselves to be opponents: one
     is paid while another is not, or one group has gained while another has lost. A higher mean return may then only
     mean that one side played worse. The agents of a lone group that succeeds as a team are no opponents.
     """
     if chosen := _chosen(config):
         return chosen == LAST
-    if config.population.reset:
-        return True
     contract = policy.contract
     names = [f"return/{side}" for side, agents in contract.sides.items() if policy.learners[agents[0]]]
     returns, gains = [scores[name] for name in names], [scores[name] - best[name] for name in names if name in best]
@@ -50,7 +49,8 @@ def picks_last(config: RunConfig, policy: Policy, scores: Mapping[str, float], b
 
 
 def _chosen(config: RunConfig) -> str | None:
-    names = [config.eval.best, *(callback.picks_best for callback in config.callbacks.values())]
+    callbacks = [*config.callbacks.values(), *implied_callbacks(config)]
+    names = [config.eval.best, *(callback.picks_best for callback in callbacks)]
     return next(filter(None, names), None)
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from marl.algorithms.auxiliary import StackedLoss
 from marl.algorithms.base import Learner
 from marl.algorithms.plain_networks import stacked_learner
-from marl.config.learners import Team, teams_of
 from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
 from marl.handover import handover
@@ -21,6 +20,7 @@ from marl.nets.normalisers import RunningMoments
 from marl.nets.own_critic import OwnCritic
 from marl.nets.policy import Policy
 from marl.notices import log
+from marl.partners.learners import Team, teams_of
 from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
 from marl.training.batch_functions import BatchFunction, Table

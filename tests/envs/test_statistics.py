@@ -14,7 +14,7 @@ from torchrl.envs import (
 )
 
 import marl
-from marl.config.policies import take_statistics
+from marl.partners.policies import take_statistics
 from marl.runs.folder import RunFolder
 from tests.support.plain_envs import Line
 from tests.support.shortcuts import assert_identical_runs

@@ -7,11 +7,11 @@ import marl
 from marl.algorithms.gumbel import Gumbel
 from marl.algorithms.ppo import MAPPO
 from marl.config.choices import choices
-from marl.config.learners import make_policy
 from marl.config.schema import build_section
 from marl.games.referential import Referential
 from marl.nets.models import MLP
 from marl.nets.stacking import split_state
+from marl.partners.learners import make_policy
 from marl.randomness import Random
 from tests.support.shortcuts import collect, trainer
 

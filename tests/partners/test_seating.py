@@ -3,10 +3,10 @@ import torch
 
 import marl
 from marl.algorithms.ppo import MAPPO
-from marl.config.execution import Execution
 from marl.nets.players import ScriptedPlayer
 from marl.nets.policy import Policy
 from marl.partners.seating import Seating
+from marl.training.execution import Execution
 from marl.training.rollout import make_rollout
 from tests.partners.test_held_out import birds
 from tests.support.rivals import Hands, paper, rock, scissors

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import marl
+from tests.support.stored_runs import assert_scores_as_stored
 
 RUNS = ["v1/algo=mappo", "v1/algo=maddpg"]
 RECORDING = "v1/algo=mappo/recording"
@@ -24,7 +25,7 @@ def copies():
 
 @pytest.mark.parametrize("folder", RUNS)
 def test_a_stored_run_scores_what_it_scored(folder):
-    assert marl.evaluate(marl.load(folder)) == pytest.approx(marl.Run(folder).summary["eval"], abs=1e-4)
+    assert_scores_as_stored(folder)
 
 
 @pytest.mark.parametrize("folder", RUNS)

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 import marl
+from tests.support.stored_runs import assert_scores_as_stored
 
 
 @pytest.mark.parametrize("name", ["recurrent", "transformer"])
 def test_a_stored_run_scores_what_it_scored_and_goes_on_as_it_would_have(name):
     shutil.copytree(Path(__file__).with_name("v1-messages") / name, name)
-    assert marl.evaluate(marl.load(name)) == pytest.approx(marl.Run(name).summary["eval"], abs=1e-4)
+    assert_scores_as_stored(name)
     expected, row = json.loads(Path(name, "next_row.json").read_bytes()), marl.resume(name, frames=16).metrics[2]
     del expected["update/grad_norm_actor"]  # That release's gradient of a message's entropy lacked a term.
     assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)

@@ -1,9 +1,12 @@
-"""Run folders with chosen scores, written without training."""
+"""Run folders with chosen scores, written without training, and the comparison with stored scores."""
 
 import json
 from pathlib import Path
 
+import pytest
 import yaml
+
+import marl
 
 TARGETS = {
     "mappo": "marl.algorithms.ppo.MAPPO",
@@ -48,3 +51,9 @@ def store_failed_job(folder, error, overrides):
 def store_sweep(folder, jobs):
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "sweep.json").write_text(json.dumps({"format_version": 1, "jobs": jobs}))
+
+
+def assert_scores_as_stored(folder):
+    """Every score that the run stored comes out again. An earlier release stored fewer of them."""
+    stored, scores = marl.Run(folder).summary["eval"], marl.evaluate(marl.load(folder))
+    assert {name: scores[name] for name in stored} == pytest.approx(stored, abs=1e-4)

@@ -6,10 +6,11 @@ from typing import Any
 def upgrade(config: dict[str, Any]) -> None:
     """Change the config in place."""
     task = config.get("task")
-    if not isinstance(task, dict) or "split_by" not in task or "quotes" in task:
+    if not isinstance(task, dict) or "split_by" not in task:
         return
-    if "reader_version" in task:
-        task["reader_version"] = None
+    task.pop("reader_version", None)
+    if "quotes" in task:
+        return
     groups = config.get("groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         network = group.get("network") if isinstance(group, dict) else None

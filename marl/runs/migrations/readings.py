@@ -29,10 +29,12 @@ from marl.games.pointing import Pointing
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
-def earlier_games(game: Objects | Pointing, record: Mapping[str, Any]) -> Iterator[Objects | Pointing]:
+def earlier_games(game: object, record: Mapping[str, Any]) -> Iterator[Objects | Pointing]:
     if isinstance(game, Pointing):
         if not has_preparation(record):
             yield replace(game, reader_version=1)
+    elif not isinstance(game, Objects):
+        return
     elif isinstance(rows := record.get("rows"), dict) and all(isinstance(rows.get(x), list) for x in SPLITS):
         made = Preparation.from_dict(record["preparation"]) if has_preparation(record) else None
         yield from game.as_recorded([rows[split] for split in SPLITS], lambda source: _sources(source, made))

@@ -11,7 +11,6 @@ from marl.algorithms.base import Algorithm, refusal_of
 from marl.algorithms.off_policy import OffPolicy
 from marl.config import targets
 from marl.config.groups import Groups, algo_of, model_of, require_known_groups
-from marl.config.partners import spec_differences
 from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
 from marl.nets.models import ModelConfig, TeamModel
@@ -19,6 +18,7 @@ from marl.nets.own_actor import make_actor
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.specs.contract import Contract
+from marl.specs.counts import spec_differences
 
 ACTOR_KEYS = ("lr", "max_grad_norm", "anneal_frames", "optimiser")
 """Set for one group, these act on its actor alone, and the group needs no learner of its own."""
