@@ -61,7 +61,9 @@ class PythonValues:
         self._namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._modules: set[nn.Module] = set()
         # What the places hold, in forms that can be compared with no Python code for each.
-        self._readers: list[Callable[[], Any]] = []
+        self._empty: list[Collection[Any]] = []
+        self._absent: dict[int, set[str]] = {}
+        self._readers: list[Callable[[], Any]] = [functools.partial(any, self._empty)]
         self._contents: list[Collection[Any]] = []
         self._arrays: list[np.ndarray] = []
         self._summary = self._summarise()
@@ -225,7 +227,14 @@ class PythonValues:
             else:
                 namespace[name] = value
 
-        self._add((id(namespace), name), _Place(label, functools.partial(namespace.get, name, _ABSENT), write), names)
+        place = _Place(label, functools.partial(namespace.get, name, _ABSENT), write, _ABSENT)
+        if name in namespace:
+            return self._add((id(namespace), name), place, names)
+        self._places.setdefault((id(namespace), name), place).is_outside |= _CLOSELY in names
+        if id(namespace) not in self._absent:
+            self._absent[id(namespace)] = absent = set()
+            self._readers.append(functools.partial(namespace.keys().isdisjoint, absent))
+        self._absent[id(namespace)].add(name)
 
     def _add_attribute(self, holder: Any, name: str, label: str, names: Names) -> None:
         read, write = functools.partial(getattr, holder, name), functools.partial(setattr, holder, name)
@@ -259,6 +268,8 @@ class PythonValues:
         self._places[id(container), ""] = _Place(label, container.copy, write, container.copy())
         if isinstance(container, np.ndarray):
             self._arrays.append(container)
+        elif not container:
+            self._empty.append(container)
         else:
             self._contents += [container, container.values()] if isinstance(container, dict) else [container]
 

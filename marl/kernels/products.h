@@ -65,11 +65,29 @@ static __attribute__((noinline)) void product(
     }
 }
 
+// Copies a block of four by four whose columns are contiguous. A compiler makes eight shuffles of it.
+INLINE void transpose(Block from, Block to) {
+    typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+    Four a = *(Four*)from.data, b = *(Four*)(from.data + from.column);
+    Four c = *(Four*)(from.data + 2 * from.column), d = *(Four*)(from.data + 3 * from.column);
+    Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+    Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+    *(Four*)to[0] = Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+    *(Four*)to[1] = Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+    *(Four*)to[2] = Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+    *(Four*)to[3] = Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+}
+
 // The loops below are short, so a call of memcpy for each row would cost more than the row.
 static __attribute__((noinline)) void copy(long rows, long columns, Block from, Block to) {
     long whole = from.column == 1 ? columns / LANES * LANES : 0;
     for (long i = 0; i < rows && whole; i++)
         for (long j = 0; j < whole; j += LANES) *(Vector*)(to[i] + j) = *(Vector*)(from[i] + j);
+    if (from.column != 1 && from.row == 1 && rows % 4 == 0) {
+        whole = columns / 4 * 4;
+        for (long i = 0; i < rows; i += 4)
+            for (long j = 0; j < whole; j += 4) transpose(from.from(i, j), to.from(i, j));
+    }
     for (long first = 0; first < rows && whole < columns; first += 16)
         for (long j = whole; j < columns; j++)
             for (long i = first, end = least(first + 16, rows); i < end; i++) to[i][j] = from[i][j * from.column];

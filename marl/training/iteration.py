@@ -5,9 +5,11 @@ import functools
 import math
 from typing import TYPE_CHECKING
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from marl import splitmix
 from marl.precision import for_rollouts, products_in
 from marl.randomness import Random, global_seed
 from marl.training.batch_checks import FAULT, Inspector, require_finite
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 PLAYED = 16
 """If nothing needs the actions, one rollout in this many has them."""
+KEYS_AT_ONCE = 64
 KERNEL_FAULT = "kernel fault"
 
 
@@ -36,7 +39,8 @@ class Iteration:
 
     def __init__(self, trainer: "Trainer", rng: Random, in_place: bool) -> None:
         self._trainer, self._own_code = trainer, trainer.config.has_own_code()
-        self._streams = [Random(rng.fork(name).keys) for name in ("collect", "update")]
+        self._keys = torch.stack([rng.fork(name).keys for name in ("collect", "update")])
+        self._keys_by_frames: dict[int, Tensor] = {}
         compiler = trainer.compiler if in_place else None
         self._inspect = Inspector(trainer.env.guard, trainer.scores, trainer.ranks, compiler)
         self._in_place = in_place
@@ -54,7 +58,7 @@ class Iteration:
             trainer.callbacks.call("before_rollout")
             for updater in trainer.updaters:
                 updater.learner.before_collecting(frames)
-            streams = [stream.fork(frames) for stream in self._streams]
+            streams = self._streams(frames)
             table = (self._in_one_graph if self._has_graph(acting) else self._in_parts)(acting, *streams)
         columns = dict(zip(table.names, table.values.tolist(), strict=True))
         if compiler and columns.pop(KERNEL_FAULT, [0])[0]:
@@ -66,6 +70,15 @@ class Iteration:
             terms = {name: x for name, x in table.columns().items() if name in learned}
             require_finite(terms, frames, "Lower algo.lr, or scale the rewards down.", trainer.policy)
         return columns
+
+    def _streams(self, frames: int) -> list[Random]:
+        """Return the random numbers for collecting and for updating. Many iterations' keys cost as much as one's."""
+        if frames not in self._keys_by_frames:
+            step = self._trainer.rollout_frames
+            coming = range(frames, frames + KEYS_AT_ONCE * step, step)
+            labels = torch.arange(coming.start, coming.stop, step, device=self._keys.device)
+            self._keys_by_frames = dict(zip(coming, splitmix.fork(self._keys, labels[:, None, None]), strict=True))
+        return [Random(keys) for keys in self._keys_by_frames[frames].unbind()]
 
     def _in_parts(self, acting: bool, collecting: Random, updating: Random) -> Table:
         trainer, seconds = self._trainer, self._trainer.stopwatch.seconds
@@ -143,7 +156,8 @@ class Iteration:
     def _learn(self, batch: TensorDict, tables: list[Table]) -> Table:
         """Take the gradient steps, and return their metrics with the earlier ones."""
         trainer = self._trainer
-        with products_in(trainer.execution.precision):
+        precision = trainer.execution.precision
+        with products_in(precision) if precision != for_rollouts(precision) else contextlib.nullcontext():
             tables = [*tables, *(table for updater in trainer.updaters if (table := updater.update(batch)))]
         if trainer.compiler and (faults := trainer.compiler.faults) is not None:
             tables.append(Table((KERNEL_FAULT,), faults.float().expand(1, len(batch))))
