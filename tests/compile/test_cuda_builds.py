@@ -1,8 +1,12 @@
 """Every shipped job at its full size: its kernels are few and bounded, and NVRTC and Triton build them."""
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from marl.compile.aliases import returns_alias
 from marl.compile.cuda import driver
 from marl.compile.lowering.steps import KernelCall
 from marl.compile.part import Part
@@ -43,6 +47,32 @@ class NoGpu:
         return lambda: None
 
 
+class Hollow(TorchDispatchMode):
+    """Operations on large tensors give zeros that take no memory. A trace does not depend on values."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.overloadpacket is torch.ops.aten._assert_async:
+            return None
+        kwargs = kwargs or {}
+        is_small = all(x.numel() < 2**16 for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        if is_small or (returns_alias(operation) and not operation._schema.is_mutable) or "::set_" in operation.name():
+            return operation(*args, **kwargs)
+        if operation._schema.is_mutable:
+            return args[0] if operation._schema.returns else None
+        args, kwargs = tree_map_only(torch.Tensor, without_data, (args, kwargs))
+        results = operation(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        return tree_map_only(torch.Tensor, untouched_zeros, results)
+
+
+def without_data(x):
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def untouched_zeros(like):
+    storage = torch.from_numpy(np.zeros(like.untyped_storage().nbytes(), np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=like.dtype).set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
 def plan_only(part):
     """In place of `Part.build`: nothing is checked, and a call gives zeros."""
     part._function(*part.inputs)
@@ -61,10 +91,11 @@ def programs(job, seeds, monkeypatch):
     )
     config = RunConfig.from_dict(compose(keys))
     run = Trainer(list(config.members().values()), torch.device("cpu"), Execution(True, cuda_graphs=True))
-    batch = run.rollout.collect(run.rng)
-    run.iteration._inspect(batch, True)
-    with products_in("tf32"):
-        run.updaters[0].update(batch)
+    with Hollow():
+        batch = run.rollout.collect(run.rng)
+        run.iteration._inspect(batch, True)
+        with products_in("tf32"):
+            run.updaters[0].update(batch)
     return {part.name: part.program for part in run.compiler.parts}
 
 
