@@ -11,19 +11,26 @@ import torch
 
 from marl.config.schema import RunConfig, describe_task
 from marl.data.encoding import encoding_on
-from marl.devices.choice import device_for, require_gpu
+from marl.devices.choice import device_for
 from marl.envs.tasks import source_of
 from marl.errors import Miscompiled, UserError
-from marl.launch import processes, sharing
+from marl.launch import cluster, processes, sharing
 from marl.launch.execution import choose_execution, kept_execution
 from marl.launch.lifetime import open_trainer
 from marl.launch.run_training import run_training
 from marl.launch.stepping_down import stepping_down
-from marl.launch.unfinished import Unfinished, require_same_task, resume_command, stacks_to_resume
+from marl.launch.unfinished import (
+    RESUME_KEYS,
+    Unfinished,
+    ranks_of,
+    require_same_task,
+    resume_command,
+    stacks_to_resume,
+)
 from marl.nets.stacking import join_states
 from marl.notices import log
 from marl.partners.policies import borrow, describe_start
-from marl.ranks import Ranks
+from marl.ranks import Ranks, under_torchrun
 from marl.runs import locks, wandb_sweep
 from marl.runs.borrowed import BORROWED
 from marl.runs.folder import Run, RunFolder
@@ -36,22 +43,26 @@ from marl.settings import checked
 from marl.specs.contract import Contract
 from marl.training.batch_checks import Diverged
 from marl.training.effects import require_whole_effect
-
-RESUME_KEYS = ("frames", "device", "progress", "compile", "task")
-"""What may be given again on resuming. `task` is for one that the config cannot import."""
+from marl.training.execution import Execution
 
 
 def start(config: RunConfig) -> list[Run]:
+    """Train a config's runs in a new folder. Under torchrun, resume them if this command has made them before."""
     require_whole_effect(config)
-    members = config.members()
-    ranks = _ranks_for(len(members))
-    chosen = Path(config.run_dir).expanduser() if config.run_dir else None
-    if chosen and ranks.leads:
-        locks.require_unused(chosen)
+    members, ranks = config.members(), Ranks.of_this_process().join()
+    cluster.require_one_job(config, ranks)
+    chosen = ranks.share(Path(config.run_dir).expanduser() if config.run_dir else None)
+    cluster.require_shared(chosen or Path("runs"), ranks)
+    if chosen and cluster.is_restart(chosen, members, ranks):
+        return _restart(config, [RunFolder(chosen / name) for name in members], chosen)
     device, reason = _prepare(config, ranks)
-    data = _read_data(config, device)
-    borrowed = {name: borrow(member) for name, member in members.items()}
-    sources = sources_of(config.to_dict(), config.task)
+    with ranks.together():
+        data = _read_data(config, device)
+        borrowed = {name: borrow(member) for name, member in members.items()}
+        sources = sources_of(config.to_dict(), config.task)
+        execution = choose_execution(config, device)
+    cluster.require_same_files(config, sources, data, ranks)
+    _require_same_execution(execution, ranks)
 
     def fill(name: str, folder: RunFolder) -> None:
         if borrowed[name]:
@@ -60,7 +71,7 @@ def start(config: RunConfig) -> list[Run]:
 
     together = not config.why_unstackable() or len(members) == 1
     stack = list(members.values())[: None if together else 1]
-    execution, failures = ranks.share(choose_execution(config, device)), dict[Path, str]()
+    failures: dict[Path, str] = {}
     retries: list[Miscompiled] = []
     with open_trainer(stack, device, execution, ranks) as trainer:
         for line in describe_start(trainer.start):
@@ -96,11 +107,15 @@ def resume(
     accept_changes: bool = False,
 ) -> list[Run]:
     """Continue the runs in a folder, or `only` those below it that are named."""
-    if others := [key for key in changes if key not in RESUME_KEYS]:
+    if others := [key for key in changes if key not in (*RESUME_KEYS, "task")]:
         raise UserError(
             f"{others[0]} cannot change on resuming, because the run would not be the one that its config "
             "describes. Only frames, device, compile and progress can."
         )
+    ranks = Ranks.of_this_process().join()
+    cluster.require_shared(Path(run), ranks)
+    command = {"the folder": os.fspath(run), **{key: changes.get(key) for key in RESUME_KEYS}}
+    ranks.require_same(command, "Run the same command on every node.")
     folders = [RunFolder(path) for path in only] or RunFolder.find(run)
     given = {"task": describe_task(changes["task"])} if "task" in changes else {}
     for folder in folders:
@@ -109,10 +124,13 @@ def resume(
             require_same_task(folder, given["task"])
         if changed := ", ".join(changes_for_resuming(folder, stored | given)):
             if not checked("accept_changes", accept_changes, bool):
+                how = "add --accept-changes (in Python, accept_changes=True)."
+                if under_torchrun():  # The command may be a restarted `marl train`, which has no such flag.
+                    how = resume_command(Path(run), stored, ranks, "--accept-changes")
                 raise UserError(
                     f"{changed} has changed since {folder.dir} was trained, so its result would mix two versions. "
                     f"Put it back ({folder.dir / 'source'} has the files that the config names), or go on with the new "
-                    "one: add --accept-changes (in Python, accept_changes=True)."
+                    f"one: {how}"
                 )
             log(f"{folder.dir} goes on with a changed {changed}. Reports keep it apart from other runs.")
         vouch(folder.dir, stored | given)
@@ -120,16 +138,30 @@ def resume(
     return [Run(folder) for folder in folders]
 
 
+def _restart(config: RunConfig, folders: Sequence[RunFolder], root: Path) -> list[Run]:
+    log(f"{root} holds this command's run, so it resumes.")
+    given, stored = config.to_dict(), [folder.config for folder in folders]
+    # Only what differs, since giving `frames` again would train on a run that a callback has stopped.
+    changes = {key: given[key] for key in RESUME_KEYS if any(run[key] != given[key] for run in stored)}
+    return resume(root, changes, [folder.dir for folder in folders], trust_code=True)
+
+
 def _go_on(root: Path, folders: Sequence[RunFolder], changes: Mapping[str, Any], failures: dict[Path, str]) -> None:
     """Trains every run to its end, but those that diverge."""
-    ranks, known, apart = _ranks_for(len(folders)), None, dict[Path, RunConfig]()
+    ranks, known, apart = Ranks.of_this_process(), None, dict[Path, RunConfig]()
     retries: list[Miscompiled] = []
     while known != len(failures) + len(retries):
         known, left = len(failures) + len(retries), [folder for folder in folders if folder.dir not in failures]
-        with locks.writing([folder.dir for folder in left if ranks.leads]):
-            ranks.wait()  # Until the leader has written how the last try ended.
+        with contextlib.ExitStack() as locked:
+            with ranks.together():  # The others also wait here until the leader has written how the last try ended.
+                locked.enter_context(locks.writing([folder.dir for folder in left if ranks.leads]))
             stacks = stacks_to_resume(left, changes)
-            apart = {run.folder.dir: run.config for own in stacks for run in own if run.config.why_unstackable()}
+            runs = [run for stack in stacks for run in stack]
+            found = {f"the last checkpoint's frames of {run.folder.dir}": run.frames for run in runs}
+            ranks.require_same(found, "The file system may show old files for a minute. Run the command again.")
+            apart = {run.folder.dir: run.config for run in runs if run.config.why_unstackable()}
+            if apart and ranks.size > 1:  # The ranks are the processes, and share each seed in turn.
+                stacks, apart = [[run] for run in runs], {}
             for stack in stacks:
                 if len(apart) < 2 or stack[0].folder.dir not in apart:
                     theirs = [run.folder for run in stack]
@@ -163,20 +195,20 @@ def _surviving(folders: Sequence[RunFolder], failures: dict[Path, str], alone: b
 def _resume_stack(stack: Sequence[Unfinished], ranks: Ranks, root: Path) -> None:
     config, summary = stack[0].config, stack[0].folder.summary
     checkpoints = [run.checkpoint for run in stack if run.checkpoint]
-    if checkpoints and (size := 1 + len(checkpoints[0].get("ranks", ()))) != ranks.size:
-        raise UserError(
-            f"This run began in {size} process{'es' * (size > 1)}. Use: {resume_command(root, config, size)}"
-        )
+    if checkpoints and (size := len(stack[0].states)) != ranks.size:
+        command = resume_command(root, config.to_dict(), ranks_of(stack[0].folder))
+        raise UserError(f"This run began in {size} process{'es' if size > 1 else ''}. Use: {command}")
     device, reason = _prepare(config, ranks)
     began = "compile" in summary
     execution = kept_execution(config, device, summary) if began else choose_execution(config, device)
-    with open_trainer([run.config for run in stack], device, ranks.share(execution), ranks) as trainer:
+    _require_same_execution(execution, ranks)
+    with open_trainer([run.config for run in stack], device, execution, ranks) as trainer:
         records = Records([run.folder for run in stack], trainer.contract)
         sources = sources_of(config.to_dict(), config.task)
         if checkpoints:
             trainer.earlier_seconds = summary.get("seconds", {})
             trainer.contract.require_match(Contract.from_dict(checkpoints[0]["contract"]))
-            states = [own if ranks.leads else own["ranks"][ranks.rank] for own in checkpoints]
+            states = [run.states[ranks.rank] for run in stack]
             trainer.load_state_dict(
                 join_states([{k: x for k, x in own.items() if k not in BOOKKEEPING} for own in states])
             )
@@ -191,20 +223,23 @@ def _resume_stack(stack: Sequence[Unfinished], ranks: Ranks, root: Path) -> None
         run_training(trainer, records, reason, root)
 
 
-def _ranks_for(runs: int) -> Ranks:
-    ranks = Ranks.of_this_process()
-    if ranks.size > 1 and runs > 1:
-        raise UserError("torchrun shares out one run. Give it one seed, or train seeds and stacks without torchrun.")
-    return ranks
-
-
 def _prepare(config: RunConfig, ranks: Ranks) -> tuple[torch.device, str]:
-    device, reason = device_for(config.device, config.task)
-    device, reason = ranks.join(config.device, *sharing.place(config.device, device, reason))
-    if device.type == "cuda" and ranks.size > 1:
-        require_gpu(config.device, device.index)
+    """Choose this rank's device, and say which it is and why."""
+    with ranks.together():
+        device, reason = sharing.place(config.device, *device_for(config.device, config.task))
+        device = cluster.device_of_rank(config.device, device, ranks)
+    cluster.require_same_setup(device, ranks)
+    if ranks.size > 1:
+        reason += f"; one of {ranks.size} ranks"
+    if ranks.nodes > 1:
+        reason += f" on {ranks.nodes} nodes"
     log(f"Device: {device} ({reason})")
     return device, reason
+
+
+def _require_same_execution(execution: Execution, ranks: Ranks) -> None:
+    chosen = {"compile": execution.compile, "precision": execution.precision}
+    ranks.require_same(chosen, "Use nodes that are alike, or set that key to a value that all of them support.")
 
 
 def _read_data(config: RunConfig, device: torch.device) -> Mapping[str, Any] | None:

@@ -1,7 +1,8 @@
 """Trains seeds that cannot be stacked, each in a process of its own.
 
 These are new interpreters that get their work by cloudpickle. So they never run the user's script again, as
-`multiprocessing` would, and one can crash without the others, as one in a pool cannot.
+`multiprocessing` would. Nor are they joblib's workers: there one crash kills the others, they outlive a killed
+parent, and an env in one cannot spawn processes of its own.
 """
 
 import contextlib
@@ -53,7 +54,7 @@ def train_apart(runs: Mapping[Path, RunConfig], train: Train, root: Path) -> Non
                 if error := _attempt(train, path):
                     errors[path] = error
         except KeyboardInterrupt:
-            log(f"Go on with all seeds with: {resume_command(root, next(iter(runs.values())))}")
+            log(f"Go on with all seeds with: {resume_command(root, next(iter(runs.values())).to_dict())}")
             raise
     for path, error in errors.items():
         if RunFolder(path).summary["status"] != "finished":

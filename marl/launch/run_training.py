@@ -18,6 +18,7 @@ from marl.evaluation.trained import Scores, load_policy, play
 from marl.launch.stepping_down import note_failure
 from marl.launch.unfinished import resume_command
 from marl.notices import log
+from marl.ranks import RankLost
 from marl.runs.console import Progress, format_scores, format_seconds
 from marl.runs.folder import CannotWrite, RunFolder, package_versions
 from marl.runs.migrations.scores import always_picks_by_score, releases_of
@@ -31,6 +32,7 @@ from marl.version import __version__
 
 @stopping.deferred()
 def run_training(trainer: Trainer, records: Records, device_reason: str, root: Path) -> None:
+    command = functools.partial(resume_command, root, trainer.config.to_dict(), trainer.ranks)
     if trainer.ranks.leads:
         try:
             _train(trainer, records, device_reason)
@@ -40,17 +42,19 @@ def run_training(trainer: Trainer, records: Records, device_reason: str, root: P
             with contextlib.suppress(CannotWrite):
                 _record_ending(records, error)
                 note_failure(trainer.config, records.folders, trainer.execution, error)
-            if isinstance(error, KeyboardInterrupt | CannotWrite | WorkerFailed):
-                command = resume_command(root, trainer.config, trainer.ranks.size)
-                log(f"Stopped. Go on from the last checkpoint with: {command}")
+            if isinstance(error, KeyboardInterrupt | CannotWrite | WorkerFailed | RankLost):
+                log(f"Stopped. Go on from the last checkpoint with: {command()}")
             if isinstance(error, CannotCompile) and trainer.config.compile is True:
-                log(f"Stopped. Go on with: {resume_command(root, trainer.config, trainer.ranks.size)} compile=auto")
+                log(f"Stopped. Go on with: {command('compile=auto')}")
             raise
         finally:
             for logger, folder in zip(records.loggers, records.folders, strict=False):
                 logger.close(functools.partial(examples_of, folder, trainer.config.task))
     else:
-        trainer.run(None)
+        try:
+            trainer.run(None)
+        except RankLost as error:  # The leader may be the one that is lost.
+            raise RankLost(f"{error} Go on from the last checkpoint with: {command()}") from error
     trainer.ranks.wait()
 
 
@@ -74,6 +78,8 @@ def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
             best_by=trainer.best,
             **({"init_from": trainer.start} if trainer.start else {}),
         )
+        if trainer.ranks.size > 1:
+            folder.update_summary(nodes=trainer.ranks.nodes)
         records.loggers.append(config.logger.open(folder))
         if note := records.loggers[-1].note:
             log(note)

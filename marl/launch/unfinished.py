@@ -12,10 +12,14 @@ from marl.errors import UserError
 from marl.evaluation.other_data import require_same_data
 from marl.nets.stacking import PER_SEED
 from marl.notices import log
+from marl.ranks import ALONE, Ranks
 from marl.runs.folder import RunFolder
 from marl.runs.locating import IN_MEMORY
 from marl.runs.trust import outside_code
 from marl.specs.spaces import Key, dotted, unnest
+
+RESUME_KEYS = ("frames", "device", "progress", "compile")
+"""The keys that may change on resuming."""
 
 
 @dataclass
@@ -37,10 +41,14 @@ class Unfinished:
         return int(self.checkpoint["frames"]) if self.checkpoint else 0
 
     @property
-    def callbacks(self) -> dict[str, Any]:
-        """What the checkpoint holds of the run's callbacks, such as whether one has `stopped` it."""
-        own: dict[str, Any] = (self.checkpoint or {}).get("callbacks", {PER_SEED: [{}]})[PER_SEED][0]
-        return own
+    def states(self) -> list[dict[str, Any]]:
+        """The checkpoint's state of each rank, in order. Empty without a checkpoint."""
+        return [self.checkpoint, *self.checkpoint.get("ranks", {}).values()] if self.checkpoint else []
+
+    @property
+    def callbacks(self) -> list[dict[str, Any]]:
+        """What each rank has saved of the run's callbacks, such as whether one has `stopped` it."""
+        return [state["callbacks"][PER_SEED][0] for state in self.states if "callbacks" in state]
 
 
 def stacks_to_resume(folders: Sequence[RunFolder], changes: Mapping[str, Any]) -> list[list[Unfinished]]:
@@ -56,8 +64,9 @@ def stacks_to_resume(folders: Sequence[RunFolder], changes: Mapping[str, Any]) -
             raise UserError(f"frames is the total, and {folder.dir} already has {run.frames:,}. Ask for more.")
         finished = summary["status"] == "finished"
         if finished and "frames" in changes:
-            run.callbacks["stopped"] = False
-        stopped = run.callbacks.get("stopped", False)
+            for callbacks in run.callbacks:
+                callbacks["stopped"] = False
+        stopped = any(callbacks["stopped"] for callbacks in run.callbacks)
         if finished and (stopped or run.frames >= config.frames) and folder.has("best"):
             log(f"{folder.dir} is finished, at {run.frames:,} frames. To train on, add frames=N with a larger total.")
         else:
@@ -90,9 +99,27 @@ def require_same_task(folder: RunFolder, given: Mapping[str, Any]) -> None:
             )
 
 
-def resume_command(root: Path, config: RunConfig, ranks: int = 1) -> str:
-    program = "marl" if ranks == 1 else f"torchrun --nproc-per-node {ranks} -m marl"
-    return f"{program} resume {shlex.quote(str(root))}{' --trust-code' * bool(outside_code(config.to_dict()))}"
+def ranks_of(folder: RunFolder) -> Ranks:
+    """Return the numbers of ranks and nodes that last trained a run."""
+    summary = folder.summary
+    return Ranks(summary.get("ranks", 1), nodes=summary.get("nodes", 1))
+
+
+def resume_command(root: Path, config: Mapping[str, Any], ranks: Ranks = ALONE, *arguments: str) -> str:
+    """Return the command that resumes the runs in `root`. For several nodes it ends in a comment, so print it last."""
+    command = shlex.join(["marl", "resume", str(root), *arguments])
+    if outside_code(config):
+        command += " --trust-code"
+    if ranks.size == 1:
+        return command
+    if ranks.nodes == 1:
+        return f"torchrun --nproc-per-node {ranks.size} -m {command}"
+    comment = f"on each node, with NODE from 0 to {ranks.nodes - 1} and HOST the address of node 0"
+    count = str(ranks.size // ranks.nodes)
+    if ranks.size % ranks.nodes:
+        count, comment = "COUNT", f"{comment}; the COUNTs add up to {ranks.size}"
+    options = f"--nnodes {ranks.nodes} --nproc-per-node {count} --node-rank NODE --master-addr HOST"
+    return f"torchrun {options} -m {command}  # {comment}"
 
 
 def _latest(folder: RunFolder, config: RunConfig) -> Unfinished:
