@@ -14,19 +14,20 @@ PROCESS = Path("/proc/self")
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-def capacity(device: torch.device) -> int:
-    """Return the total memory that this process may use on the device.
+def capacity(device: torch.device, processes: int = 1) -> int:
+    """Return the total memory that this process may use on the device. So many `processes` share a CPU's equally.
 
     Other programs' current use is ignored, so that a command always gets the same result on the same machine.
     """
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    shared = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits()]
+    limits = [limit // processes for limit in shared if limit > 0]
     if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
         # Libraries take up addresses even where they are not in memory.
         mapped, resident = _process_size()
         limits.append(max(1, addresses - mapped + resident))
-    return min(limit for limit in (*limits, *_cgroup_limits()) if limit > 0)
+    return min(limits)
 
 
 def in_use(device: torch.device) -> int:

@@ -1,21 +1,32 @@
-"""Refuses a job that cannot fit in memory, before it allocates any. The estimate is a lower bound."""
+"""Refuse a job that cannot fit in memory, before it allocates any.
+
+Catching a failed allocation is not enough: Linux grants more memory than it has, and kills the process that uses it.
+"""
 
 import contextlib
+import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from marl.config.fine_tuning import fine_tuning_groups
 from marl.config.groups import algo_of, model_of
-from marl.config.schema import RunConfig
+from marl.config.schema import RunConfig, bare_task
 from marl.devices.capacity import capacity, in_use
+from marl.devices.choice import CPU
 from marl.envs.tasks import Task, open_env, whole_blocks
 from marl.errors import UserError
 from marl.evaluation.evaluator import envs_to_evaluate
 from marl.nets.encoders import MAX_ONE_HOT_INTEGER, copies_of
 from marl.nets.models import ModelConfig
+from marl.randomness import Random
+from marl.ranks import Ranks
+from marl.settings import parameters_of
 from marl.specs.blocks import candidates_of
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import Space
@@ -30,20 +41,26 @@ LEVERS = {
     "evaluation": "eval.episodes or the task's sizes",
 }
 """The parts of a job, and what to lower for each."""
+WEIGHT_COPIES = 6
+"""A fine-tuned weight, its gradient, two moments, and the temporaries of a step."""
+INPUT_COPIES = 12
+"""Of each env's images or tokens: in the rollout, the minibatch, and the bounds of TorchRL's specs."""
 
 
-def open_if_it_fits(members: Sequence[RunConfig], ranks: int, device: torch.device, task: Task, total: int) -> EnvBase:
-    """The `total` training envs of a stack of seeds, in one of `ranks` processes."""
+def open_if_it_fits(
+    members: Sequence[RunConfig], ranks: Ranks, device: torch.device, task: Task, total: int
+) -> EnvBase:
+    """Build this rank's `total` training envs, unless a lower bound of the stack's memory is more than there is."""
     config = members[0]
     with contextlib.ExitStack() as cleanup:
         env = open_env(task, total if total <= FEW_ENVS else whole_blocks(task, 2), device, "train", config.guard)
         cleanup.callback(env.close, raise_if_closed=False)
-        parts = {name: size * len(members) for name, size in least_bytes(config, env.contract, ranks).items()}
-        if (needed := in_use(device) + sum(parts.values())) > (room := capacity(device)):
+        parts = {name: size * len(members) for name, size in least_bytes(config, env.contract, ranks.size).items()}
+        if shortage := _shortage(sum(parts.values()), device, ranks):
             most = max(parts, key=parts.__getitem__)
             raise UserError(
-                f"This job needs at least {_gib(needed)} of memory, but {device} has {_gib(room)}. The largest part is "
-                f"{_gib(parts[most])} for {most}. Lower {LEVERS[most]}{' or the number of seeds' * (len(members) > 1)}."
+                f"This job needs at least {shortage}. The largest part is {_gib(parts[most])} for {most}. "
+                f"Lower {LEVERS[most]}{_or_seeds(members)}."
             )
         if total <= FEW_ENVS:
             cleanup.pop_all()
@@ -52,20 +69,20 @@ def open_if_it_fits(members: Sequence[RunConfig], ranks: int, device: torch.devi
 
 
 def least_bytes(config: RunConfig, contract: Contract, ranks: int = 1) -> dict[str, int]:
-    """For one seed, by part. Networks of a user's own are not counted."""
+    """Return a lower bound of one seed's memory in one of `ranks` processes, by part, without a user's networks."""
     seen = sum(_bytes(s) * g.n_agents for g in contract.groups for s in g.inputs) + sum(map(_bytes, contract.state))
     frame = 2 * seen + sum((_bytes(action.space) + 4) * group.n_agents for group, action in contract.actions())
     algos = [algo_of(config.groups, group.name, config.algo) for group in contract.groups]
     weights = activations = 0
     for group, algo in zip(contract.groups, algos, strict=True):
         model = model_of(config.groups, group.name, config.model)
-        own, row = _actor(group, model) if model.network is None else (0, 0)
-        weights += own * copies_of(group, model)
+        size, row = _actor(group, model) if model.network is None else (0, 0)
+        weights += size * copies_of(group, model)
         activations += row * group.n_agents
         if hasattr(algo, "critic") and model.critic is None and group is contract.groups[0]:
             weights += sum(map(math.prod, itertools.pairwise(model.critic_sizes)))
-        if model.network is not None and (own_candidates := candidates_of(group)) and group.block > 1:
-            activations += group.block * math.prod(own_candidates.shape) * group.n_agents
+        if model.network is not None and (candidates := candidates_of(group)) and group.block > 1:
+            activations += group.block * math.prod(candidates.shape) * group.n_agents
     rows = max(algo.workload(config.num_envs)[1] for algo in algos) // (len(contract.turns) or 1)
     training = {
         "the rollout": config.num_envs * config.algo.steps * frame,
@@ -91,6 +108,66 @@ def _actor(group: Group, model: ModelConfig) -> tuple[int, int]:
     row = sum(sizes) + 3 * memory + 3 * model.message_size * spelt + sum(pointed) * model.embedding
     row += sum(picks * n * (n + 4 * model.embedding) for n in sets) + sum(_width(a.space) for a in group.actions)
     return weights + 4 * picks * model.embedding**2 * len(sets), row
+
+
+def require_room_for_encoders(members: Sequence[RunConfig], ranks: Ranks, device: torch.device) -> None:
+    """Refuse fine-tuning that cannot fit, before any env is built. It measures the activations of one input."""
+    config, game = members[0], copy.copy(bare_task(members[0].task))
+    names = [name for name in fine_tuning_groups(config.groups) if getattr(game, "fine_tune", None)]
+    if not names:
+        return
+    game.prepare(CPU, "train")
+    weights = step = things = 0
+    for name, agents in ((name, agents) for name, agents in game.specs().items() if name in names):
+        network, algo = model_of(config.groups, name, config.model).network, algo_of(config.groups, name, config.algo)
+        specs = {key: getattr(agents, key) for key in ("observation", "action") if key in parameters_of(network)}
+        encoder = network(rng=Random.from_seeds([0]), **specs).features.encoder
+        seen = agents.observation
+        shown = seen["candidates"].zero() if isinstance(seen, Mapping) else seen.zero()[None]
+        each = _kept_bytes(encoder, shown[[0, 0]]) - _kept_bytes(encoder, shown[[0]])
+        rounds = algo.workload(config.num_envs)[1] // len(game.turns) // ranks.size
+        copies = len(members) * (config.population.sizes or {}).get(name, 1)
+        encoded = copies * _distinct(
+            rounds * len(shown), game.meanings.count * (getattr(game, "n_views", None) or 2) // 2
+        )
+        weights += WEIGHT_COPIES * copies * sum(x.nbytes for x in encoder.parameters() if x.requires_grad)
+        step += encoded * each + INPUT_COPIES * len(members) * config.num_envs // ranks.size * shown.nbytes
+        things += encoded
+    if shortage := _shortage(weights + step, device, ranks):
+        raise UserError(
+            f"Fine-tuning needs about {shortage}: {_gib(step)} for the {things:,} things of a gradient step, and "
+            f"{_gib(weights)} for weights. Lower num_envs or task.n_candidates{_or_seeds(members)}, or train only the "
+            "last layers with model.network.layers=[NAME]."
+        )
+
+
+def _shortage(size: int, device: torch.device, ranks: Ranks) -> str | None:
+    """Say how much memory is needed and how much there is, if `size` more bytes do not fit."""
+    needed, room = in_use(device) + size, capacity(device, ranks.local_size)
+    if needed <= room:
+        return None
+    each = f" for each of its {ranks.local_size} ranks" if ranks.local_size > 1 else ""
+    return f"{_gib(needed)} of memory, but {device} has {_gib(room)}{each if device.type == 'cpu' else ''}"
+
+
+def _or_seeds(members: Sequence[RunConfig]) -> str:
+    return " or the number of seeds" if len(members) > 1 else ""
+
+
+def _distinct(draws: int, pool: int) -> int:
+    """How many different things so many uniform draws are expected to give."""
+    return round(pool * (1 - (1 - 1 / pool) ** draws))
+
+
+def _kept_bytes(encoder: nn.Module, things: Tensor) -> int:
+    kept: dict[int, Any] = {}
+
+    def keep(x: Tensor) -> None:
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: things):
+        encoder(things)
+    return sum(storage.nbytes() for storage in kept.values())
 
 
 def _bytes(space: Space) -> int:

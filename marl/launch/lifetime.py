@@ -11,8 +11,7 @@ from marl.config.schema import RunConfig
 from marl.devices.capacity import explaining_lack_of_memory
 from marl.devices.choice import made_current
 from marl.envs.game_env import GameEnv
-from marl.launch.encoder_memory import require_room_for_encoders
-from marl.launch.footprint import open_if_it_fits
+from marl.launch.footprint import open_if_it_fits, require_room_for_encoders
 from marl.launch.idle_keys import note_idle_keys
 from marl.notices import optional_output
 from marl.ranks import ALONE, Ranks
@@ -27,10 +26,8 @@ def open_trainer(
     """Build a trainer, and close it and free its memory after the block."""
     fix = "Lower num_envs, algo.steps, eval.episodes, the number of seeds or the model's sizes."
     with made_current(device), optional_output(), explaining_lack_of_memory(fix):
-        require_room_for_encoders(members, ranks.size, device)
-        trainer = Trainer(
-            members, device, execution, ranks, functools.partial(open_if_it_fits, members, ranks.size, device)
-        )
+        require_room_for_encoders(members, ranks, device)
+        trainer = Trainer(members, device, execution, ranks, functools.partial(open_if_it_fits, members, ranks, device))
         try:
             note_idle_keys(members, trainer.live, trainer.policy, {own.name: own.learner for own in trainer.updaters})
             yield trainer

@@ -20,7 +20,7 @@ CPU, GIB = torch.device("cpu"), 2**30
 @pytest.fixture
 def machine(monkeypatch):
     monkeypatch.setattr("marl.launch.footprint.in_use", lambda _: 0)
-    return lambda size: monkeypatch.setattr("marl.launch.footprint.capacity", lambda _: size)
+    return lambda size: monkeypatch.setattr("marl.launch.footprint.capacity", lambda *_: size)
 
 
 @pytest.mark.parametrize(
@@ -103,4 +103,4 @@ def test_a_control_group_above_the_process_limits_it(monkeypatch, listing, own, 
         Path(name).write_text(f"{text}\n")
     monkeypatch.setattr(capacity, "PROCESS", Path())
     monkeypatch.setattr(capacity, "CGROUPS", Path())
-    assert capacity.capacity(CPU) == 12345
+    assert capacity.capacity(CPU) == 12345 and capacity.capacity(CPU, processes=5) == 2469
