@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -230,3 +231,12 @@ def test_the_command_for_several_nodes_has_its_arguments_before_its_comment():
     command, comment = resume_command(Path("a b"), {}, Ranks(3, nodes=2), "compile=auto").split("  # ")
     assert "--nnodes 2 --nproc-per-node COUNT" in command and command.endswith("resume 'a b' compile=auto")
     assert comment.endswith("add up to 3")
+
+
+def test_restarted_ranks_agree_on_a_new_name_in_the_store_of_the_dead_ones():
+    store, names = torch.distributed.HashStore(), []
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as threads:
+            (name,) = set(threads.map(lambda rank: Ranks(3, rank)._name_attempt(store, 60), range(3)))
+        names.append(name)
+    assert names[0] != names[1]
