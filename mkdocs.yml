@@ -71,6 +71,7 @@ nav:
           - runs.md
           - conditions.md
           - sweeps.md
+          - clusters.md
           - reports.md
           - recording.md
           - wandb.md

@@ -32,7 +32,14 @@ def built_once(recipe: str, suffix: str, build: Callable[[Path], object]) -> Pat
     _evict(folder)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         build(draft := Path(drafts, key + suffix))
-        return draft.replace(folder / f"{key}-{_digest(draft.read_bytes())}{suffix}")
+        path = folder / f"{key}-{_digest(draft.read_bytes())}{suffix}"
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            pass  # Another node has built it too. On NFS, replacing a library that it has loaded would kill it.
+        except OSError:  # A file system without hard links.
+            draft.replace(path)
+        return path
 
 
 def _digest(content: bytes) -> str:

@@ -156,9 +156,10 @@ class Inspector:
 
     def refuse(self, batch: TensorDictBase, played: bool, frames: int) -> None:
         """Raises an error that names the batch's first fault."""
-        check_batch(self.guard.contract, batch, frames)
-        if played:
-            self.guard.verify(batch, env_dim=1)
+        with self.ranks.together():
+            check_batch(self.guard.contract, batch, frames)
+            if played:
+                self.guard.verify(batch, env_dim=1)
 
     def _look(self, batch: TensorDictBase, played: bool) -> Table:
         faults, found = faults_in(self.guard.contract, batch), {}
@@ -168,4 +169,5 @@ class Inspector:
             found = {f"train/{name}": x for name, x in self.scores.update(batch, self.ranks).items()}
             if self.guard.mode == "project":
                 (found["guard/projected"],) = self.ranks.mean([projected * self.ranks.size])
-        return Table.of({FAULT: torch.stack(faults).any().expand(len(batch))} | found)
+        (fault,) = self.ranks.mean([torch.stack(faults).any()])
+        return Table.of({FAULT: fault.expand(len(batch))} | found)

@@ -18,7 +18,7 @@ from marl.envs.tasks import Task, open_env, source_of
 from marl.errors import Miscompiled, UserError, first_device_error, unknown
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
-from marl.nets.stacking import split_state
+from marl.nets.stacking import join_states, split_state
 from marl.partners.loading import with_partners
 from marl.partners.policies import policy_of, take_statistics, warm_start
 from marl.precision import for_rollouts, products_in
@@ -138,6 +138,7 @@ class Trainer:
             if saving := callbacks.running if interrupted or self._checkpoint_due() else ending:
                 self._save(saving, records)
             if interrupted:
+                self.ranks.wait()  # torchrun and Slurm end all ranks once one has ended.
                 raise KeyboardInterrupt
             self._end(ending, records)
         if records:
@@ -146,7 +147,13 @@ class Trainer:
     def iterate(self) -> list[dict[str, float]]:
         """Collect a batch and learn from it. Returns each seed's metrics."""
         self.callbacks.start()
-        columns = self.iteration()
+        try:
+            columns = self.iteration()
+        except Miscompiled as error:
+            if self.ranks.size == 1:
+                raise
+            # The other ranks are in the middle of their iteration, and cannot step back with this one.
+            raise UserError(f"{error} Resume with compile=false.") from error
         self.frames += self.rollout_frames
         learned = any(name.startswith("update/") for name in columns)
         if learned and self.updates < 2:
@@ -162,16 +169,11 @@ class Trainer:
 
     def check(self) -> None:
         """Compare all compiled code with eager code on the latest data. Raises `Miscompiled` if they differ."""
-        failure = None
-        if self.compiler:
-            try:
+        with self.ranks.together():
+            if self.compiler:
                 self.compiler.check()
                 for graph in self.iteration.graphs.values():
                     graph.check()
-            except Miscompiled as error:
-                failure = error
-        if failure := self.ranks.share(next(filter(None, self.ranks.gather(failure)), None)):
-            raise failure
 
     def extra_batch(self) -> TensorDict:
         """A rollout that is not learned from. All seeds get the same one until the next update."""
@@ -241,8 +243,10 @@ class Trainer:
     def _ending(self) -> list[int]:
         """The running seeds that have reached their end."""
         done, stopped = self.frames >= self.config.frames, self.callbacks.stopped
-        if self.ranks.size > 1 and self.config.callbacks and self.ranks.any(stopped(0)):
-            self.callbacks.trainings[0].stop()
+        if self.ranks.size > 1 and self.config.callbacks:
+            (votes,) = self.ranks.mean([torch.tensor([stopped(i) for i in range(len(self.rng))], device="cpu")])
+            for training in itertools.compress(self.callbacks.trainings, votes.tolist()):
+                training.stop()
         return [i for i in self.callbacks.running if done or stopped(i)]
 
     def _end(self, seeds: Sequence[int], records: Records | None) -> None:
@@ -257,8 +261,9 @@ class Trainer:
     def _save(self, seeds: Sequence[int], records: Records | None) -> None:
         self.check()
         with self.stopwatch("saving"):
-            state = self.state_dict()
-            _, *others = self.ranks.gather(None if self.ranks.leads else split_state(state, 0, 1))
+            state, stack = self.state_dict(), len(self.rng)
+            on_host = None if self.ranks.leads else join_states([split_state(state, i, stack) for i in range(stack)])
+            _, *others = self.ranks.gather(on_host)
             if records:
                 records.checkpoint(
                     state | ({"ranks": dict(enumerate(others, 1))} if others else {}), self.seconds, seeds

@@ -45,3 +45,13 @@ def test_what_has_been_unused_for_longest_is_evicted(monkeypatch):
         os.utime(path, (age, age))
     built("a"), built("d")
     assert list(map(Path.exists, paths)) == [True, False, True]
+
+
+def test_a_library_that_another_node_has_just_built_is_not_replaced():
+    inodes = []
+
+    def build(out):
+        inodes.append(cache.built_once("raced", ".so", lambda theirs: theirs.write_bytes(b"code")).stat().st_ino)
+        out.write_bytes(b"code")
+
+    assert [cache.built_once("raced", ".so", build).stat().st_ino] == inodes

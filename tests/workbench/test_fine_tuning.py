@@ -103,8 +103,8 @@ def test_a_mistake_is_named(task, brief, config, message):
 
 
 def test_a_job_that_cannot_fit_is_refused_before_an_env_is_built(task, brief, monkeypatch):
-    monkeypatch.setattr("marl.launch.encoder_memory.in_use", lambda device: 0)
-    monkeypatch.setattr("marl.launch.encoder_memory.capacity", lambda device: 2**23)
+    monkeypatch.setattr("marl.launch.footprint.in_use", lambda device: 0)
+    monkeypatch.setattr("marl.launch.footprint.capacity", lambda *_: 2**23)
     brief(algo="gumbel", **task, frames=32)
     monkeypatch.setattr("marl.launch.lifetime.Trainer", None)
     with pytest.raises(marl.UserError, match=r"54 things of a gradient step.* Lower num_envs or task\.n_candidates"):
