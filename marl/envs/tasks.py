@@ -23,6 +23,7 @@ from marl.envs.statistics import load_statistics, require_reachable, statistics
 from marl.errors import UserError
 from marl.randomness import global_seed
 from marl.settings import Settings, parameters_of
+from marl.specs.spec_moves import faithful_moves
 from marl.specs.spec_reader import declared, read_contract, unread_masks
 
 _FOREIGN = ("ParallelEnv", "AECEnv", "Env", "VectorEnv")
@@ -213,6 +214,7 @@ class GuardedEnv(TransformedEnv):
         return act_at_random(self.contract, tensordict)
 
 
+@faithful_moves()
 def open_env(
     task: Task, num_envs: int, device: torch.device, split: Split = "train", guard: GuardMode = "strict"
 ) -> EnvBase:

@@ -10,12 +10,14 @@ from torchrl.envs import EnvBase
 
 from marl.errors import UserError
 from marl.specs.spaces import Data
+from marl.specs.spec_moves import faithful_moves
 
 
 def flag(*shape: int) -> TensorSpec:
     return Categorical(2, shape, dtype=torch.bool)
 
 
+@faithful_moves()
 def set_specs(env: EnvBase, sizes: Mapping[str, int], observed: Mapping[str, Any], actions: Mapping[str, Any]) -> None:
     """Set the env's observation, action, reward and done specs, given the specs of one agent in one env.
 

@@ -18,6 +18,7 @@ from marl.errors import UserError
 from marl.settings import Count, checked
 from marl.specs.contract import Action
 from marl.specs.spaces import Data, dtype_name
+from marl.specs.spec_moves import keeping_class_and_domain
 
 PickMask = Callable[[Tensor, Tensor], Tensor]
 """Maps `items[batch, item, feature]` and the picks so far, `indices[batch, k]` padded with -1, to a boolean mask
@@ -35,6 +36,8 @@ class _KeepClass(type(Bounded)):  # type: ignore[misc]
 
 class PicksSpec(Bounded, metaclass=_KeepClass):
     """The spec of a picks action. It is a subclass so that it stays recognisable when TorchRL transforms specs."""
+
+    to = keeping_class_and_domain(Bounded.to)
 
 
 def picks(n: int, k: int | None = None) -> Bounded:

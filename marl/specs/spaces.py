@@ -23,9 +23,6 @@ from torchrl.data import (
 from marl.errors import UserError
 from marl.randomness import Random
 from marl.specs.limits import INFINITY, INTEGER_INFINITY
-from marl.specs.spec_moves import mend_moves
-
-mend_moves()  # Before any env is built: all of them import this module.
 
 Key = tuple[str, ...]
 Data = dict[Key, Tensor]
@@ -82,7 +79,7 @@ class Space:
         low, high: inclusive bounds, one for all components or one each; empty if there are none.
         message: whether the last dimension is a message on a channel, and of which kind of length.
         picked_from: whether an action picks among its rows.
-        frames: whether it is a stack of images. Older checkpoints read four dimensions as a vector.
+        frames: whether it is a stack of images.
         channels_first: whether the env says so of its images. Otherwise the shape decides.
     """
 

@@ -1,11 +1,12 @@
-"""Patch TorchRL's specs to keep their subclass and `domain` when they move to another device.
+"""Keep the `domain` and subclass of TorchRL's specs when they move to another device.
 
-`Bounded.to` and `Unbounded.to` build a plain spec from the dtype, which drops both. TorchRL calls them itself, when
-a spec is set on an env and in `env.to`, so without the patch a user's env loses both before marl sees it.
+`Bounded.to` and `Unbounded.to` build a plain spec from the dtype, which drops both, so a discrete action of floats
+would become continuous. TorchRL calls them itself, when a spec is set on an env and in `env.to`.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,13 +15,22 @@ from torchrl.data import Bounded, TensorSpec, Unbounded
 Move = Callable[[TensorSpec, Any], TensorSpec]
 
 
-def mend_moves() -> None:
-    """Patch `Bounded.to` and `Unbounded.to` for the whole process. Casts to another dtype are not affected."""
-    for kind in (Bounded, Unbounded):
-        kind.to = _keeping_class_and_domain(kind.to)
+@contextlib.contextmanager
+def faithful_moves() -> Iterator[None]:
+    """Mend `Bounded.to` and `Unbounded.to` while marl builds an env or reads its specs, and put them back after."""
+    before = {kind: kind.to for kind in (Bounded, Unbounded)}
+    for kind, move in before.items():
+        kind.to = keeping_class_and_domain(move)
+    try:
+        yield
+    finally:
+        for kind, move in before.items():
+            kind.to = move
 
 
-def _keeping_class_and_domain(move: Move) -> Move:
+def keeping_class_and_domain(move: Move) -> Move:
+    """Wrap the `to` of a spec. Casts to another dtype are not affected."""
+
     @functools.wraps(move)
     def to(self: TensorSpec, dest: Any) -> TensorSpec:
         moved = move(self, dest)

@@ -16,6 +16,7 @@ from marl.specs.contract import Action, Among, Contract, Group, Link
 from marl.specs.limits import LIKE_A_MASK, MAX_CHOICES, NAMES_ACTIONS
 from marl.specs.picks import PicksSpec, mask_name
 from marl.specs.spaces import Key, Space, dotted
+from marl.specs.spec_moves import faithful_moves
 
 UNGROUPED = "agent"
 """The name of the single group of an env whose actions are not grouped."""
@@ -23,6 +24,7 @@ UNGROUPED = "agent"
 _BOOKKEEPING = {"info", "active", "mask", "success", "is_init", "step_count", "episode_reward"}
 
 
+@faithful_moves()  # A batched or transformed env makes its specs when they are first read.
 def read_contract(env: EnvBase) -> Contract:
     observed, acted = env.full_observation_spec, env.full_action_spec
     if "done" not in env.full_done_spec:
