@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from marl.analysis.utterances import Utterances, as_symbol, has_fractions, read_table
-from marl.data.utterances import BEFORE
+from marl.data.utterances import BEFORE, Utterances, as_symbol, has_fractions, read_table
 from marl.errors import UserError
 from marl.language import (
     Undefined,

@@ -16,8 +16,9 @@ from marl.analysis import influence
 from marl.analysis.contact_sheet import write_sheets
 from marl.analysis.language import analyse, entry
 from marl.analysis.referents import Referents
-from marl.analysis.utterances import MAX_ROWS, Utterances, write_table
+from marl.analysis.utterances import write_table
 from marl.config.schema import Episodes, Seed
+from marl.data.utterances import MAX_ROWS, Utterances
 from marl.envs.game import Split
 from marl.envs.game_env import GameEnv
 from marl.errors import IllegalAction, UserError

@@ -9,7 +9,8 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl.analysis.utterances import MEANING, protected
+from marl.analysis.utterances import protected
+from marl.data.utterances import MEANING
 from marl.evaluation.transcript import agent_name, end_symbol
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import Space, dotted, sent

@@ -7,20 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from marl.data.cells import MISSING, printable, value_of
-from marl.data.utterances import (
-    AFTER,
-    BEFORE,
-    MAX_ROWS,
-    MEANING,
-    Utterances,
-    as_symbol,
-    has_fractions,
-    read_table,
-    restored,
-)
+from marl.data.utterances import AFTER, BEFORE, MEANING, Utterances, restored
 from marl.errors import UserError
-
-__all__ = ["MAX_ROWS", "MEANING", "Utterances", "as_symbol", "has_fractions", "protected", "read_table", "write_table"]
 
 
 def write_table(table: Utterances, path: Path) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torchrl.data import Bounded, TensorSpec, Unbounded
 
 from marl.data.cells import printable
 from marl.data.dataset import CHUNK, MAX_ROWS, Attribute, Dataset, listed
@@ -17,11 +19,34 @@ from marl.data.seen import SEEN, packed
 from marl.data.source import Source
 from marl.data.splits import Parts, Splitting, Things
 from marl.data.storage import on_device
-from marl.data.views import Views
 from marl.errors import UserError
 
 CPU = torch.device("cpu")
 FAR = 5
+
+
+class Views:
+    """Looks up what one group sees of a split's things: features, or the pixels or token ids that an encoder takes.
+
+    Args:
+        table: `[row, view, ...]`.
+        rows: the row of each thing of the split.
+    """
+
+    def __init__(self, table: Tensor, rows: Tensor) -> None:
+        self.count = table.shape[1]
+        self._table, self._starts = table.flatten(0, 1), rows.to(table.device) * self.count
+
+    def __call__(self, index: Tensor, view: Tensor | None = None) -> Tensor:
+        """Return the things `index[env, ...]`, each in its env's `view[env]`, or in the first."""
+        places = self._starts[index]
+        if view is not None:
+            places = places + view.reshape(*view.shape, *[1] * (index.ndim - view.ndim))
+        return self._table.index_select(0, places.flatten()).view(*index.shape, *self._table.shape[1:])
+
+    def spec(self, *count: int) -> TensorSpec:
+        shape, dtype = (*count, *self._table.shape[1:]), self._table.dtype
+        return Bounded(0, 255, shape, dtype=dtype) if dtype == torch.uint8 else Unbounded(shape, dtype=dtype)
 
 
 class Corpus:
@@ -43,7 +68,7 @@ class Corpus:
         self.whole, self.parts, self._data = functools.cache(whole), parts, data
         self.ids = data.ids if data else None
         self.preparation = data.preparation if data else None
-        self._tables: dict[tuple[torch.device, int], torch.Tensor] = {}
+        self._tables: dict[tuple[torch.device, int], Tensor] = {}
         self._fingerprint, self._notes = fingerprint, notes
         self._subsets: dict[tuple[torch.device, int], Meanings] = {}
         self.account = "\n  ".join(map(printable, notes))

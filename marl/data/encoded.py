@@ -3,11 +3,10 @@
 import hashlib
 from dataclasses import replace
 
-from marl.data.augmentation import views_by_group
 from marl.data.dataset import Dataset
 from marl.data.encoding import Encoder, Inputs, key_of, text_inputs
 from marl.data.images import ImageFiles
-from marl.data.pixels import resized
+from marl.data.pixels import resized, views_by_group
 
 PICTURE_SIZE = 128
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from marl.data.augmentation import augmented, views_by_group
 from marl.data.dataset import Dataset
 from marl.data.image_folders import FolderLayout, layout_of
-from marl.data.pixels import decoding, open_image, resized
+from marl.data.pixels import augmented, decoding, open_image, resized, views_by_group
 from marl.data.preparation import Preparation
 from marl.data.storage import allocate
 from marl.errors import UserError

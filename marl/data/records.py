@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 DERIVED = ("preparation", "digests", "files")
-"""Entries that follow from the others. A stored run may lack them, and their last digits may vary by machine."""
+"""Entries that follow from the others. Their last digits may vary by machine."""
 
 
 def has_preparation(record: Mapping[str, Any] | None) -> bool:

@@ -33,7 +33,7 @@ Sample = dict[int, list[str]]
 class TableKeys:
     """What the user says of a table, under the names of the task's keys. None leaves it to the cells.
 
-    `comments` and `repeated_headers`, which say whether those are skipped, are for the migration of stored runs.
+    `comments` and `repeated_headers` say whether those are skipped. No config key sets them.
     """
 
     header: Header | None = None

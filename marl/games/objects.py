@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from marl.data.corpus import CPU, Corpus, corpus_like, file_corpus, grid_corpus, grid_preparation
+from marl.data.corpus import CPU, Corpus, Views, corpus_like, file_corpus, grid_corpus, grid_preparation
 from marl.data.dataset import MAX_ROWS
 from marl.data.meanings import AttributeGrid, Meanings, Subset, digests
 from marl.data.model_files import find_model
@@ -21,7 +21,6 @@ from marl.data.records import has_preparation
 from marl.data.seen import SEEN, Rows, rows_to_play, seen_digests
 from marl.data.source import Source
 from marl.data.splits import Splitting
-from marl.data.views import Views
 from marl.envs.game import Split, State
 from marl.errors import UserError
 from marl.games.data_keys import SOURCE_KEYS, SPLIT_KEYS, DataKeys

@@ -4,6 +4,7 @@ The speaker sees a target and sends a message. The listener sees the message and
 order, and points at one. Both get 1 if it is the target.
 """
 
+import copy
 import dataclasses
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -75,6 +76,12 @@ class Discrimination(Signalling, OwnReward):
 
     def envs_per_block(self) -> int:
         return (self.n_candidates or 1) if self.distractors == "batch" else 1
+
+    def with_own_candidates(self) -> Self:
+        """Return a copy in which each env draws its own candidates, as many as a block has or the most allowed."""
+        game = copy.copy(self)
+        game.distractors, game.n_candidates = "random", min(self.envs_per_block(), MAX_UNSHARED)
+        return game
 
     def demands(self) -> tuple[int, bool, bool]:
         return self._n, self.distractors == "other_class", self.speaker_sees == "same_class"

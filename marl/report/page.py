@@ -14,8 +14,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from marl.analysis.utterances import MEANING
 from marl.data.cells import printable
+from marl.data.utterances import MEANING
 from marl.report import figures, tables
 from marl.report.comparison import MAX_SHOWN, Comparison
 from marl.report.out_folder import PAGE, replacing

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 import marl
-from marl.analysis.utterances import read_table
 from marl.data.sheet import TableKeys
 from marl.data.source import Source
 from marl.data.tables import read_texts
+from marl.data.utterances import read_table
 from marl.games.referential import Referential
 
 ROWS = [(["red", "green", "blue"][i % 3], ["box", "ball"][i % 2], f"{i * 7 % 24}.5") for i in range(24)]

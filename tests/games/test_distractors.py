@@ -4,8 +4,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import marl
-from marl.data import neighbours
-from marl.data.candidates import Zipf
+from marl.data.candidates import Zipf, nearest
 from marl.data.meanings import FeatureTable
 from marl.games.digits import Digits
 from marl.games.referential import Referential
@@ -51,10 +50,10 @@ def test_hard_candidates_differ_from_one_of_them_in_one_attribute():
 
 
 def test_the_search_in_blocks_finds_neighbours_within_clusters(monkeypatch):
-    monkeypatch.setattr(neighbours, "BLOCK", 16)
+    monkeypatch.setattr("marl.data.candidates.BLOCK", 16)
     cluster = torch.arange(64) % 8
     points = torch.stack([100.0 * cluster, torch.arange(64.0) / 8], -1)
-    found = neighbours.nearest(FeatureTable(points, cluster[:, None], {}, []), 7, CPU).long()
+    found = nearest(FeatureTable(points, cluster[:, None], {}, []), 7, CPU).long()
     assert (cluster[found] == cluster[:, None]).all() and (found != torch.arange(64)[:, None]).all()
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from marl.analysis.utterances import Utterances, read_table, write_table
+from marl.analysis.utterances import write_table
 from marl.data import utterances
+from marl.data.utterances import Utterances, read_table
 
 CLEAN = "colour,shape,message,action\nred,box,1 3,0\nred,ball,1 4,1\nblue,box,2 3,2\nblue,ball,2 4,3\n"
 

@@ -1,15 +1,17 @@
-"""Gym and Gymnasium spaces as TorchRL specs, and the specs and arrays of a surveyed env."""
+"""Gym and Gymnasium spaces as TorchRL specs, and the groups, specs and arrays of an env of another library."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from marl.envs.adapters.groups import group_agents
 from marl.envs.adapters.portable.gym_spaces import bounds, is_real, key_of, kind, leaves, require_supported
 from marl.envs.adapters.portable.simulations import FLAGS, Arrays, Layout
 from marl.envs.adapters.portable.survey import Reading, Survey
+from marl.specs.contract import RESERVED
 from marl.specs.layout import flag
 from marl.specs.limits import INTEGER_INFINITY
 from marl.specs.spaces import Key, dtype_name
@@ -67,3 +69,16 @@ def lay_out(survey: Survey, reading: Reading) -> tuple[Layout, Specs, Specs]:
         value = unmasked[key] if key in unmasked else spec.project(spec.zero()).numpy()
         blank[key] = np.broadcast_to(value, shape).astype(dtype_name(spec.dtype))
     return Layout(survey, reading, groups, readers, list(actions), blank), observed, actions
+
+
+def group_agents(specs: Mapping[Any, Any]) -> dict[str, list[Any]]:
+    """Agents go together if their names differ only in a final number and their `specs` are equal."""
+    groups: dict[str, list[Any]] = {}
+    for agent, spec in specs.items():
+        stem = re.sub(r"\W+", "_", re.sub(r"[\W_]*\d+$", "", str(agent))) or "agent"
+        if stem in RESERVED or stem == "info":
+            stem += "_agent"
+        names = (f"{stem}_{i}" if i else stem for i in range(len(specs)))
+        name = next(name for name in names if name not in groups or specs[groups[name][0]] == spec)
+        groups.setdefault(name, []).append(agent)
+    return groups

@@ -22,8 +22,7 @@ from torch import Tensor
 from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
-from marl.envs.adapters.groups import group_agents
-from marl.envs.adapters.layouts import leaf_specs
+from marl.envs.adapters.layouts import group_agents, leaf_specs
 from marl.envs.adapters.object_state import capture, put_back
 from marl.envs.adapters.portable.gym_spaces import flatten
 from marl.envs.canvas import CannotDraw
