@@ -29,11 +29,11 @@ from marl.evaluation.video import MAX_EPISODES, Video
 from marl.partners.held_out import things_of
 from marl.randomness import Random
 from marl.runs.folder import RunFolder
+from marl.runs.migrations import FORMAT_VERSION, upgraded
 from marl.settings import checked
 from marl.specs.contract import Contract
 from marl.specs.spaces import Key, unnest
 
-FORMAT_VERSION = 1
 CHUNK_BYTES = 2**22
 """How much of a recording is in memory at once."""
 
@@ -61,15 +61,12 @@ def load_recording(folder: str | os.PathLike[str]) -> TensorDict:
     if not (path / "recording.json").is_file():
         raise UserError(f"{path} has no recording.json. Give the folder that `marl record` printed.")
     try:
-        version = dict(json.loads((path / "recording.json").read_bytes())).get("format_version")
-        if version == FORMAT_VERSION:
-            return TensorDict.load_memmap(path / "steps", mode="r", allow_pickle=False)
+        upgraded(path / "recording.json", dict(json.loads((path / "recording.json").read_bytes())))
+        return TensorDict.load_memmap(path / "steps", mode="r", allow_pickle=False)
+    except UserError:
+        raise
     except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
         raise UserError(f"The recording in {path} is damaged or unreadable: {error}") from error
-    raise UserError(
-        f"{path} has format version {version}, but this marl reads version {FORMAT_VERSION}. If a newer marl wrote "
-        "it, upgrade."
-    )
 
 
 def _record(

@@ -31,11 +31,8 @@ from marl.errors import UserError
 from marl.nets.models import MLP, ModelConfig
 from marl.notices import log
 from marl.runs import locating
-from marl.runs.borrowed import kept_actors
-from marl.runs.folder import RunFolder
 from marl.runs.loggers import Local
 from marl.settings import BadSetting, Count, Settings, Unchecked, checked, nameable, shown
-from marl.specs.contract import Contract
 
 MAX_STACK = 1024
 MAX_ENVS = 1_000_000
@@ -117,9 +114,6 @@ class RunConfig(Settings):
                 raise BadSetting(f"population.reset names '{name}', which has a policy and does not learn.")
             if name in self.population.frozen and (self.group(name).policy or self.group(name).init_from):
                 raise BadSetting(f"population.frozen and groups.{name} both say where '{name}' comes from. Keep one.")
-        self._borrowed: dict[str, Any] = {}
-        self._teacher_in_checkpoint = False
-        self._contract: Contract | None = None
 
     def _fit_task_and_batch(self) -> None:
         rounds = self.algo.workload(self.num_envs)[1] // source_of(self.task).round_length
@@ -142,27 +136,6 @@ class RunConfig(Settings):
         policies = {name: group.policy for name, group in self.groups.items() if group.policy}
         return dict.fromkeys(self.population.frozen, self.population.teacher) | policies
 
-    @property
-    def borrowed(self) -> dict[str, Any]:
-        """What has been read of the other runs that this seed needs, by their paths."""
-        return self._borrowed
-
-    @property
-    def teacher_in_checkpoint(self) -> bool:
-        """For a run that kept no copy of its teacher: the frozen groups have this run's model, and are in its loss."""
-        return self._teacher_in_checkpoint
-
-    def contract_for(self, contract: Contract) -> Contract:
-        """Return an env's contract as it was read when this run's checkpoint was made."""
-        return contract.as_trained(self._contract) if self._contract else contract
-
-    def take_over(self, folder: RunFolder, checkpoint: Mapping[str, Any] | None = None) -> None:
-        """Use a run's own copies of the runs that it names, and its checkpoint's reading of the specs."""
-        self._borrowed = kept_actors(folder)
-        self._contract = Contract.from_dict(checkpoint["contract"]) if checkpoint else None
-        began = folder.has("last") or folder.has("previous") or folder.has("best")
-        self._teacher_in_checkpoint = bool(self.population.frozen) and began and not self._borrowed
-
     def why_unstackable(self) -> str | None:
         """Why each seed needs a process of its own, if it does."""
         for callback in self.callbacks.values():
@@ -177,7 +150,6 @@ class RunConfig(Settings):
             for seed in self.seeds or [self.seed]:
                 member = copy.copy(self)
                 member.algo, member.seed, member.seeds, member.stack = algo, seed, None, None
-                member._borrowed = {}
                 found["/".join(filter(None, [name, f"seed_{seed}" if self.seeds else ""]))] = member
         return found
 

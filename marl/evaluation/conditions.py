@@ -87,7 +87,7 @@ def _resized(rng: Random, actor: BaseActor, group: Group) -> BaseActor:
     if group == actor.group:
         return actor
     if isinstance(actor, Pool):
-        return Pool(group, [_resized(rng, member, group) for member in actor.members])
+        return Pool(group, [_resized(rng, member, group) for member in actor.members], actor.samples_gates)
     if actor.draws:
         (player := copy.copy(actor)).group = group
         return player

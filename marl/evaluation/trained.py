@@ -17,8 +17,9 @@ from marl.language.interventions import Intervention
 from marl.nets.policy import Policy
 from marl.partners.held_out import require_unseen, things_of
 from marl.partners.loading import with_partners
-from marl.partners.policies import policy_of
+from marl.partners.policies import borrow, policy_of
 from marl.randomness import Random
+from marl.runs.borrowed import kept_actors
 from marl.runs.folder import CHECKPOINTS, RunFolder
 from marl.runs.provenance import AsTrained, as_trained, rename_modules
 from marl.runs.trust import names_of_outside_code, trusted_config
@@ -56,9 +57,9 @@ def load_policy(
     config, renamed = code.config, code.renamed
     contract = Contract.from_dict(rename_modules(stored["contract"], renamed)) if renamed else contract
     rng = Random.from_seeds([config["seed"]], choose_device(device)[0])
-    (typed := config_for_play(config)).take_over(folder)
-    typed.borrowed.update(rename_modules(typed.borrowed, renamed, names_of_outside_code(folder.config)))
-    policy = policy_of([typed], rng.fork("policy"), contract)
+    typed = config_for_play(config)
+    kept = rename_modules(kept_actors(folder), renamed, names_of_outside_code(folder.config))
+    policy = policy_of([typed], rng.fork("policy"), contract, [borrow(typed, kept)])
     try:
         policy.module.load_state_dict(stored["policy"])
     except RuntimeError as error:

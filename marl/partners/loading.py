@@ -20,28 +20,32 @@ from marl.nets.stacking import join_states
 from marl.partners.held_out import require_fit
 from marl.partners.seating import Pool, Seating
 from marl.randomness import Random
-from marl.runs.borrowed import Lender, read_actors
+from marl.runs.borrowed import Borrowed, Lender, read_actors
 from marl.runs.folder import RunFolder
 from marl.runs.trust import names_of_outside_code, trusted_config
 from marl.settings import shown
 from marl.specs.contract import Contract, Group
 from marl.specs.counts import but_for_counts, spec_differences
 
-Borrowed = Sequence[Mapping[str, Any]]
-"""For each seed, what `read_actors` gave for each path."""
-
 
 def make_partner(
-    rng: Random, group: Group, partner: Any, borrowed: Borrowed, allowed: set[str], styles: Sequence[Style] = ()
+    rng: Random,
+    group: Group,
+    partner: Any,
+    borrowed: Sequence[Borrowed],
+    allowed: set[str],
+    styles: Sequence[Style] = (),
 ) -> BaseActor:
     """Build the actor for a checked partner.
 
     Args:
+        borrowed: for each seed.
         allowed: the names of the outside code that a stored actor may use.
         styles: the outputs that a stored actor must have, if a loss runs it.
     """
     if isinstance(partner, list):
-        return Pool(group, [make_partner(rng, group, member, borrowed, allowed) for member in partner])
+        members = [make_partner(rng, group, member, borrowed, allowed) for member in partner]
+        return Pool(group, members, any(borrowed[0][run]["samples_gates"] for run in runs_in(partner)))
     if partner == RANDOM:
         return RandomPlayer(group)
     if isinstance(partner, str):
@@ -112,7 +116,7 @@ def _trusted_code(group: Group, runs: Mapping[str, Any], trust_code: bool) -> se
 
 
 def _stored_actor(
-    rng: Random, group: Group, run: str, records: Borrowed, allowed: set[str], styles: Sequence[Style]
+    rng: Random, group: Group, run: str, records: Sequence[Lender], allowed: set[str], styles: Sequence[Style]
 ) -> BaseActor:
     name = group.name
     for record in records:

@@ -19,16 +19,15 @@ from marl.partners.held_out import require_fit
 from marl.partners.learners import make_policy
 from marl.partners.loading import make_partner
 from marl.randomness import Random
-from marl.runs.borrowed import lineage, read_actors
+from marl.runs.borrowed import Borrowed, lineage, read_actors
 from marl.runs.trust import names_of_outside_code
 from marl.specs.contract import Contract
 from marl.specs.counts import spec_differences
 
 
-def borrow(config: RunConfig) -> dict[str, Any]:
-    """Read the runs that one seed's config names and check their data, unless `config.borrowed` has them already."""
-    if config.teacher_in_checkpoint:
-        return config.borrowed
+def borrow(config: RunConfig, known: Borrowed | None = None) -> dict[str, Any]:
+    """Read the runs that one seed's config names and check their data, but for those that are `known` already."""
+    known = known or {}
     # Each entry has the key for an error, the group that the run plays if it stays frozen, and the run.
     wanted: list[tuple[str, str | None, str | None]] = [
         (f"The policy of '{name}'", name, run) for name, partner in config.partners.items() for run in runs_in(partner)
@@ -37,7 +36,7 @@ def borrow(config: RunConfig) -> dict[str, Any]:
     wanted += [(f"groups.{name}.init_from", None, run) for name, run in _by_group(config, "init_from").items()]
     read = {}
     for key, _, run in wanted:
-        if run and run not in config.borrowed and run not in read:
+        if run and run not in known and run not in read:
             try:
                 read[run] = read_actors(run, config.seed)
             except UserError as error:
@@ -45,8 +44,7 @@ def borrow(config: RunConfig) -> dict[str, Any]:
     if config.task and read:
         lenders = [(group, read[run]) for _, group, run in wanted if run in read]
         require_fit(config.task, lenders, bool(config.eval.allow_seen))
-    config.borrowed.update(read)
-    return config.borrowed
+    return {**known, **read}
 
 
 def _by_group(config: RunConfig, key: str) -> dict[str, Any]:
@@ -60,12 +58,12 @@ def _starts(config: RunConfig, learners: Sequence[str]) -> dict[str, str]:
     return {name: run for name in learners if name not in twins and (run := named.get(name, config.init_from))}
 
 
-def take_statistics(config: RunConfig, env: EnvBase) -> None:
+def take_statistics(config: RunConfig, env: EnvBase, borrowed: Borrowed) -> None:
     """Give the env's normalising transforms the statistics that the borrowed weights were trained behind.
 
     They stay fixed for a frozen partner, and go on being fitted after a warm start.
     """
-    records = list(borrow(config).values())
+    records = list(borrowed.values())
     if not records:
         return
     first = records[0]
@@ -79,24 +77,26 @@ def take_statistics(config: RunConfig, env: EnvBase) -> None:
         start_from(env, first["statistics"], keep_fitting=not frozen)
 
 
-def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> Policy:
-    """Build the policy of a stack of seeds, with new weights for the groups that learn."""
+def policy_of(
+    members: Sequence[RunConfig], rng: Random, contract: Contract, borrowed: Sequence[Borrowed] | None = None
+) -> Policy:
+    """Build the policy of a stack of seeds, with new weights for the groups that learn.
+
+    Args:
+        borrowed: what `borrow` gave for each seed. By default it is called here.
+    """
     config, names = members[0], [group.name for group in contract.groups]
     require_known_groups(config.groups, contract)
     if strangers := [name for name in config.population.frozen if name not in names]:
         raise unknown("group in population:", strangers[0], names)
     if not (learners := [name for name in names if name not in config.partners]):
         raise UserError("Every group has a policy or is frozen, so nobody would learn. Use `marl eval` instead.")
-    if config.teacher_in_checkpoint:
-        policy = make_policy(rng, contract, config.algo, config.model, config.groups)
-        for actor in (actor for actor in policy.actors if actor.group.name not in learners):
-            actor.requires_grad_(False).frozen = True
-        return policy
-    borrowed, algos = list(map(borrow, members)), [algo_of(config.groups, name, config.algo) for name in learners]
-    _keep_normalisers(config, learners)
+    borrowed = borrowed or [borrow(member) for member in members]
+    algos = [algo_of(config.groups, name, config.algo) for name in learners]
+    _keep_normalisers(config, borrowed[0], learners)
     groups = [group.to_dict() for group in config.groups.values()]
     allowed = names_of_outside_code([groups, targets.describe(config.model)])
-    styles = [algo.style for algo in algos if algo.needs_all_groups][:1]
+    styles = [algo.style for algo in algos if algo.needs_all_groups or frozen_in_loss(borrowed[0])][:1]
     partners = {
         group.name: make_partner(rng.fork("actor", group.name), group, partner, borrowed, allowed, styles)
         for group in contract.groups
@@ -107,14 +107,19 @@ def policy_of(members: Sequence[RunConfig], rng: Random, contract: Contract) -> 
     return policy
 
 
-def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
+def frozen_in_loss(borrowed: Borrowed) -> list[str]:
+    """List the frozen groups that the run's loss covers as if they learned."""
+    return [name for record in borrowed.values() for name in record["in_loss"]]
+
+
+def _keep_normalisers(config: RunConfig, borrowed: Borrowed, learners: Sequence[str]) -> None:
     """Turn `model.normalise` on for the groups that start from weights which were trained with it.
 
     The config's sections change in place, as all seeds share them, and the run stores them so.
     """
     normalised = []
     for name, run in _starts(config, learners).items():
-        record = config.borrowed[run]
+        record = borrowed[run]
         if record.get("kept") or name not in record["groups"]:
             continue
         if record["groups"][name]["model"].get("normalise"):
@@ -131,15 +136,14 @@ def _keep_normalisers(config: RunConfig, learners: Sequence[str]) -> None:
             config.groups.setdefault(name, GroupConfig()).model["normalise"] = True
 
 
-def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[str, Any]]:
-    """Load what fits of the runs that `init_from` names. Returns for each group its `run`, and the layers that were
-    `taken` or are `new`."""
-    config, actors = members[0], {actor.group.name: actor for actor in policy.actors}
+def warm_start(config: RunConfig, policy: Policy, borrowed: Sequence[Borrowed]) -> dict[str, dict[str, Any]]:
+    """Load what fits of the runs that `init_from` names, given what `borrow` gave for each seed.
+
+    Returns for each group its `run`, and the layers that were `taken` or are `new`.
+    """
+    actors = {actor.group.name: actor for actor in policy.actors}
     starts = _starts(config, [name for name, actor in actors.items() if not actor.frozen])
-    report = {
-        name: _take_layers(actors[name], run, [borrow(member)[run] for member in members])
-        for name, run in starts.items()
-    }
+    report = {name: _take_layers(actors[name], run, [runs[run] for runs in borrowed]) for name, run in starts.items()}
     for name, other in _by_group(config, "same_as").items():
         if other in report:  # The other may now hold frozen weights that are not its constructor's.
             theirs = actors[other].state_dict(keep_vars=True)
@@ -148,7 +152,7 @@ def warm_start(members: Sequence[RunConfig], policy: Policy) -> dict[str, dict[s
             actors[name].load_state_dict(renamed, assign=True)
     unfit = [name for name, start in report.items() if not start["taken"]]
     for name in unfit:
-        record = config.borrowed[report[name]["run"]]
+        record = borrowed[0][report[name]["run"]]
         expected = name in record["groups"] and not record.get("kept")
         if expected or len(unfit) == len(report) or name in _by_group(config, "init_from"):
             raise UserError(

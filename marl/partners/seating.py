@@ -66,10 +66,14 @@ class Pool(Player):
     """A partner made of several actors. For each episode, one member is drawn and gets all the seats.
 
     All members run at every step.
+
+    Args:
+        samples_gates: whether a stored member draws its choice to talk. Otherwise it is greedy, as it is alone.
     """
 
-    def __init__(self, group: Group, members: Sequence[BaseActor]) -> None:
-        super().__init__(group, members)
+    def __init__(self, group: Group, members: Sequence[BaseActor], samples_gates: bool = False) -> None:
+        super().__init__(group, members, share_noise=samples_gates)
+        self.samples_gates = samples_gates
         self.members: Any = nn.ModuleList(members)
         self.noise_size = 1 + max(member.noise_size for member in members)
         self._drawn_key = (group.name, "partner")

@@ -15,7 +15,6 @@ from marl.data.records import data_identity
 from marl.errors import UserError
 from marl.report.settings import DATA, RELEASE, SOURCES, Flat, flatten, read_overrides
 from marl.runs.folder import Run
-from marl.runs.migrations.scores import releases_of
 from marl.sweeps.sweep_record import read_jobs
 
 _MARKS = {"config.yaml": b"import_path:", "summary.json": b'"format_version"', "metrics.jsonl": b'{"frames":'}
@@ -162,8 +161,7 @@ def _read(folder: Path) -> Found:
         run.speed |= {f"seconds/{name}": x for name, x in _numbers(summary.get("seconds") or {}).items()}
         if run.status == "finished":
             run.scores = {"return": float(summary["eval"]["return"])} | _numbers(summary["eval"])
-            run.tested, run.best_by = list(run.scores), str(summary.get("best_by", ""))
-            run.things = str(summary.get("eval_things", "things that the run did not record"))
+            run.tested, run.best_by, run.things = list(run.scores), str(summary["best_by"]), str(summary["eval_things"])
             run.scores |= _numbers({"teaching_speed": summary.get("teaching_speed")})
     if run.status == "failed" and run.overrides is not None and not (folder / "config.yaml").exists():
         return run
@@ -171,9 +169,9 @@ def _read(folder: Path) -> Found:
         config = stored.config
         run.seed = int(config["seed"])
         settings = flatten(config)
-        if summary.get("precision") == "bf16":  # In runs of release 0.1, `auto` could choose it.
+        if summary.get("precision") == "bf16":  # It changes results, whichever key led to it.
             settings["precision"] = "bf16"
-        if releases := releases_of(summary):
+        if releases := summary.get("releases"):
             settings[RELEASE] = "+".join(releases)
         if data := stored.data:
             settings[DATA] = _fingerprint(data_identity(data))

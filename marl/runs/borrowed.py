@@ -6,10 +6,9 @@ from typing import Any
 from marl.data.records import same_data
 from marl.errors import UserError
 from marl.runs.folder import RunFolder
-from marl.runs.migrations.scores import upgrade_borrowed
 
-BORROWED = "borrowed"
-"""The checkpoint that holds, by the path that the config gives, what `read_actors` found there."""
+Borrowed = Mapping[str, Any]
+"""What `read_actors` gave for each run that one seed names, by its path."""
 Lender = Mapping[str, Any]
 """A run whose weights another uses: its name as `run`, its `task` node, and its `data` record."""
 
@@ -18,7 +17,8 @@ def read_actors(run: str, seed: int) -> dict[str, Any]:
     """Read the best checkpoint of a run or, in a folder of seeds, of the run with this seed.
 
     Returns a `Lender` with its `contract`, its env's `statistics`, the `earlier` runs that it borrowed from at any
-    depth and, for each of the `groups` that has a network, `model` and `weights`.
+    depth and, for each of the `groups` that has a network, `model` and `weights`. Only an upgrade sets `in_loss`, the
+    frozen groups that the borrower's loss covers, and `samples_gates`, which holds in a pool.
     """
     found = RunFolder.find(run)
     same = [folder for folder in found if len(found) == 1 or folder.config["seed"] == seed]
@@ -28,21 +28,27 @@ def read_actors(run: str, seed: int) -> dict[str, Any]:
             f"name one run, such as {found[0].dir}."
         )
     folder = RunFolder.open(same[0])
-    stored, config, groups = folder.load("best"), folder.config, {}
+    stored, config, kept, groups = folder.load("best"), folder.config, folder.borrowed(), {}
     for i, group in enumerate(stored["contract"]["groups"]):
         weights = {key.partition(".")[2]: x for key, x in stored["policy"].items() if key.startswith(f"{i}.")}
-        if model := _model_node(folder, config, group["name"]):
+        if model := _model_node(config, kept, group["name"]):
             groups[group["name"]] = {"model": model, "weights": weights}
-    lender = {"run": run, "task": config["task"], "data": folder.data, "earlier": lineage(kept_actors(folder).values())}
-    return lender | {"contract": stored["contract"], "statistics": stored.get("statistics", {}), "groups": groups}
+    return {
+        "run": run,
+        "task": config["task"],
+        "data": folder.data,
+        "earlier": lineage(kept.values()),
+        "contract": stored["contract"],
+        "statistics": stored.get("statistics", {}),
+        "groups": groups,
+        "in_loss": [],
+        "samples_gates": False,
+    }
 
 
 def kept_actors(folder: RunFolder) -> dict[str, Any]:
     """Return what a run copied from others when it began. Each is marked as `kept`, since it was checked then."""
-    if not folder.has(BORROWED):
-        return {}
-    task, copies = folder.config["task"], folder.load(BORROWED)["runs"]
-    return {run: upgrade_borrowed(run, record, task) | {"kept": True} for run, record in copies.items()}
+    return {run: record | {"kept": True} for run, record in folder.borrowed().items()}
 
 
 def lineage(records: Iterable[Mapping[str, Any]]) -> list[Lender]:
@@ -55,11 +61,11 @@ def lineage(records: Iterable[Mapping[str, Any]]) -> list[Lender]:
     return found
 
 
-def _model_node(folder: RunFolder, config: Mapping[str, Any], name: str) -> dict[str, Any] | None:
+def _model_node(config: Mapping[str, Any], kept: Borrowed, name: str) -> dict[str, Any] | None:
     groups, population = config.get("groups") or {}, config.get("population") or {}
     section = groups.get(groups.get(name, {}).get("same_as") or name, {})
     partner = population["teacher"] if name in population.get("frozen", ()) else section.get("policy")
-    if isinstance(partner, str) and partner in (kept := kept_actors(folder)):
+    if isinstance(partner, str) and partner in kept:
         return dict(kept[partner]["groups"][name]["model"])
     if section.get("policy"):
         return None

@@ -16,11 +16,13 @@ import yaml
 
 from marl.errors import UserError
 from marl.notices import log
-from marl.runs.migrations import migrated
+from marl.runs.migrations import FORMAT_VERSION, copy_of_teacher, upgraded, upgraded_config
 from marl.version import __version__
 
-FORMAT_VERSION = 1
 CHECKPOINTS = ("best", "last")
+_OF_TRAINING = (*CHECKPOINTS, "previous")
+BORROWED = "borrowed"
+"""The checkpoint that holds what a run copied from the runs that its config names."""
 CREATING = ".creating"
 """This file is in a folder until all the runs of its stack are."""
 _parsed = functools.lru_cache(maxsize=16)(yaml.safe_load)
@@ -33,7 +35,8 @@ class CannotWrite(UserError):
 class Run:
     """One seed's run. It works wherever a path does.
 
-    Every file but `metrics.jsonl` is replaced atomically, so a crash leaves the old version or the new one.
+    Every file but `metrics.jsonl` is replaced atomically, so a crash leaves the old version or the new one. Files of an
+    earlier format are upgraded as they are read, and stay as they are on disk.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -49,13 +52,12 @@ class Run:
     def config(self) -> dict[str, Any]:
         """The resolved config."""
         with self._reading("config.yaml") as path:
-            return migrated(dict(copy.deepcopy(_parsed(path.read_text(encoding="utf-8")))))
+            config = dict(copy.deepcopy(_parsed(path.read_text(encoding="utf-8"))))
+        return config if self._is_current() else upgraded_config(config)
 
     @property
     def summary(self) -> dict[str, Any]:
-        with self._reading("summary.json") as path:
-            summary = dict(json.loads(path.read_text(encoding="utf-8")))
-        return _supported(summary, path)
+        return upgraded(self.dir / "summary.json", self._json("summary.json"))
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -77,9 +79,17 @@ class Run:
             raise UserError(f"{self.dir / 'source.json'} is damaged. Put it back, or move it away to go on unchecked.")
         return record
 
+    def _is_current(self) -> bool:
+        """Whether the summary on disk says that the folder has today's format."""
+        try:
+            return self._json("summary.json").get("format_version") == FORMAT_VERSION
+        except UserError:
+            return False
+
     def _optional(self, name: str) -> dict[str, Any] | None:
-        if not (self.dir / name).exists():
-            return None
+        return self._json(name) if (self.dir / name).exists() else None
+
+    def _json(self, name: str) -> dict[str, Any]:
         with self._reading(name) as path:
             return dict(json.loads(path.read_text(encoding="utf-8")))
 
@@ -139,6 +149,21 @@ class RunFolder(Run):
         self.update_summary(status="waiting", seed=config["seed"], **untrained)
         self.write_config(config)
 
+    def upgrade(self) -> None:
+        """Rewrite a folder of an earlier format in today's. The summary comes last, so this can be cut off anywhere."""
+        if self._is_current():
+            return
+        if borrowed := self.borrowed():
+            self.save(BORROWED, {"runs": borrowed})
+        for name in _OF_TRAINING:
+            try:
+                checkpoint = self.load(name)
+            except UserError:  # Resuming replaces one that is missing or damaged, or has already refused it.
+                continue
+            self._write_checkpoint(name, checkpoint)
+        self.write_config(self.config)
+        self.update_summary(**self.summary)
+
     def write_config(self, config: Mapping[str, Any]) -> None:
         with replacing(self.dir / "config.yaml") as file:
             file.write(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode())
@@ -148,7 +173,7 @@ class RunFolder(Run):
         return self.summary if (self.dir / "summary.json").exists() else {}
 
     def update_summary(self, **entries: Any) -> None:
-        before = self.summary_so_far() or {"format_version": FORMAT_VERSION}
+        before = self._optional("summary.json") or {"format_version": FORMAT_VERSION}
         with replacing(self.dir / "summary.json") as file:
             file.write(json.dumps(before | entries, indent=2).encode() + b"\n")
 
@@ -174,9 +199,13 @@ class RunFolder(Run):
         return self._file(checkpoint).exists()
 
     def save(self, name: str, checkpoint: Mapping[str, Any]) -> None:
+        """Write a checkpoint. The `last` one before it becomes `previous`."""
+        self._write_checkpoint(name, checkpoint, keep=self._file("previous") if name == "last" else None)
+
+    def _write_checkpoint(self, name: str, checkpoint: Mapping[str, Any], keep: Path | None = None) -> None:
         import torch  # Here, so that reports read runs without it.
 
-        with replacing(self._file(name), keep=self._file("previous") if name == "last" else None) as file:
+        with replacing(self._file(name), keep) as file:
             try:
                 torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
             except RuntimeError as error:  # torch fails again as it closes its archive, which hides the cause.
@@ -209,7 +238,15 @@ class RunFolder(Run):
             else:
                 fix = "Move it away." if name == "previous" and self.has("last") else "There is no earlier one."
             raise UserError(f"{path} is damaged ({_first_line(error)}). {fix}") from error
-        return _supported(checkpoint, path)
+        return upgraded(path, checkpoint, lambda: self.config)
+
+    def borrowed(self) -> dict[str, Any]:
+        """Return what the run copied from other runs when it began, by the paths that its config gives."""
+        if self.has(BORROWED):
+            return dict(self.load(BORROWED)["runs"])
+        if self._is_current():
+            return {}
+        return copy_of_teacher(self.config, list(filter(self.has, _OF_TRAINING)), self.load)
 
     def _file(self, checkpoint: str) -> Path:
         return self.dir / "checkpoints" / f"{checkpoint}.pt"
@@ -227,15 +264,6 @@ def package_versions() -> dict[str, str]:
     installed = {name: importlib.metadata.version(name) for name in ("torchrl", "tensordict", "hydra-core", "numpy")}
     # Only torch itself knows which CUDA it was built for.
     return {"marl-lab": __version__, "torch": str(torch.__version__)} | installed
-
-
-def _supported(content: dict[str, Any], path: Path) -> dict[str, Any]:
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, but this marl reads version {FORMAT_VERSION}. If a newer "
-            "marl wrote it, upgrade."
-        )
-    return content
 
 
 def _first_line(error: Exception) -> str:

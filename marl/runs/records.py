@@ -67,9 +67,9 @@ class Records:
         for i, merit in merits.items():
             if merit is None:
                 continue
-            best: Mapping[str, Any] = self.best[i] or {"merit": -math.inf, "validation": {}}
-            to_beat = best["merit"] if "merit" in best else best["validation"]["return"]
-            last = best.get("last") or self.picks_last(scores[i], best["validation"])
+            best: Mapping[str, Any] = self.best[i] or {"merit": -math.inf, "validation": {}, "last": False}
+            to_beat = best["merit"]
+            last = best["last"] or self.picks_last(scores[i], best["validation"])
             # In a zero-sum game, the mean returns differ by rounding alone.
             if last or merit >= to_beat or math.isclose(merit, to_beat, rel_tol=1e-6, abs_tol=1e-6):
                 validation = {"frames": frames, "validation": dict(scores[i]), "merit": merit, "last": last}

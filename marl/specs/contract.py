@@ -279,8 +279,8 @@ class Contract:
                     "task, and the version of its code, that the run was trained on."
                 )
 
-    def as_trained(self, trained: "Contract") -> "Contract":
-        """With the reading of the same inputs that a checkpoint's networks were built for."""
+    def resumed_from(self, trained: "Contract") -> "Contract":
+        """Return this contract with its inputs read as in a checkpoint, whose networks were built for that reading."""
         known = {
             space.key: space for own in (trained.state, *(g.observations for g in trained.groups)) for space in own
         }
@@ -371,7 +371,7 @@ class Contract:
 
 
 def _plain(space: Space) -> Space:
-    """Without integer bounds that stand for none, which a checkpoint may hold."""
+    """Return the space without integer bounds so large that they stand for none."""
     endless = space.kind == "integer" and max(map(abs, space.low + space.high), default=0) >= INTEGER_INFINITY
     return dataclasses.replace(space, low=(), high=()) if endless else space
 

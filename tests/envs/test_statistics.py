@@ -14,7 +14,7 @@ from torchrl.envs import (
 )
 
 import marl
-from marl.partners.policies import take_statistics
+from marl.partners.policies import borrow, take_statistics
 from marl.runs.folder import RunFolder
 from tests.support.plain_envs import Line
 from tests.support.shortcuts import assert_identical_runs
@@ -127,9 +127,8 @@ def test_a_warm_start_goes_on_from_the_statistics_of_its_weights(brief):
 @pytest.mark.parametrize("kind", ["per env", "old", "fitted once"])
 def test_a_frozen_partner_keeps_the_statistics_of_its_training(brief, kind):
     first, env = brief(shifted(10, kind)), marl.make_env(shifted(20, kind), 4)
-    config = SimpleNamespace(partners={"agent": str(first.dir)}, groups={}, borrowed={}, seed=0)
-    vars(config).update(init_from=None, task=None, teacher_in_checkpoint=False)
-    take_statistics(config, env)
+    config = SimpleNamespace(partners={"agent": str(first.dir)}, groups={}, seed=0, init_from=None, task=None)
+    take_statistics(config, env, borrow(config))
     env.rollout(3)
     torch.testing.assert_close(env.statistics(), marl.load(first).statistics)
 

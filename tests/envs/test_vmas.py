@@ -11,6 +11,7 @@ from marl.envs.adapters.vmas import _vmas
 from marl.games import vmas_speaker_listener
 from marl.runs.folder import RunFolder
 from tests.support.shortcuts import assert_identical_runs
+from tests.support.stored_runs import store_as_version_1
 
 SCENARIOS = [*_vmas().scenarios, *_vmas().mpe_scenarios, *_vmas().debug_scenarios, "speaker_listener"]
 
@@ -105,14 +106,8 @@ def test_a_scenario_of_ones_own_with_one_goal_for_all_envs_needs_the_key(brief):
 def test_a_stored_run_keeps_its_shared_goal(brief):
     folder = RunFolder(brief(marl.VMAS(scenario="simple_push", max_steps=2, shared_goal=True)))
     config = folder.config
-    folder.write_config(
-        config
-        | {
-            "task": {
-                key: x for key, x in config["task"].items() if not isinstance(x, bool) or key == "continuous_actions"
-            }
-        }
-    )
+    task = {key: x for key, x in config["task"].items() if not isinstance(x, bool) or key == "continuous_actions"}
+    store_as_version_1(folder, config | {"task": task})
     assert folder.config == config and marl.evaluate(marl.load(folder)) == folder.summary["eval"]
 
 

@@ -6,11 +6,13 @@ from marl.algorithms.ppo import MAPPO
 from marl.nets.players import ScriptedPlayer
 from marl.nets.policy import Policy
 from marl.partners.seating import Seating
+from marl.runs.folder import RunFolder
 from marl.training.execution import Execution
 from marl.training.rollout import make_rollout
 from tests.partners.test_held_out import birds
 from tests.support.rivals import Hands, paper, rock, scissors
 from tests.support.shortcuts import always_output, trainer
+from tests.support.stored_runs import store_as_version_1
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -55,3 +57,31 @@ def test_a_partner_in_a_validation_is_checked_like_any_other(brief):
     speaker = str(brief(**birds("a.csv", slice(60))).dir)
     with pytest.raises(marl.UserError, match="standardised by other"):
         brief(callbacks=[Visit(speaker)], **birds("b.csv", slice(60, 120)))
+
+
+@pytest.fixture
+def talkers(brief):
+    """A run of tag whose three adversaries choose whether to talk, and the keys of a run beside them."""
+    keys = {"task.max_steps": 4, "frames": 32}
+    return str(brief("tag", **keys, **{"groups.adversary.model": "ic3net"}).dir), keys
+
+
+def test_a_stored_partner_is_as_greedy_in_a_pool_as_alone(brief, talkers):
+    run, keys = talkers
+    alone, pooled = (brief("tag", **keys, **{"groups.adversary.policy": x}) for x in (run, [run, run]))
+    assert pooled.metrics == alone.metrics and pooled.summary["eval"] == alone.summary["eval"]
+
+
+def test_a_pool_of_format_1_goes_on_sampling_its_gates(brief, talkers):
+    run, keys = talkers
+    folder = RunFolder(brief("tag", **keys, **{"groups.adversary.policy": [run, run]}))
+    copies = {name: record.copy() for name, record in folder.borrowed().items()}
+    for record in copies.values():
+        del record["samples_gates"]
+    folder.save("borrowed", {"format_version": 1, "runs": copies})
+    store_as_version_1(folder, folder.config)
+    greedy = marl.evaluate(marl.load(folder), 256, partners={"adversary": run})
+    sampled = marl.evaluate(marl.load(folder), 256)
+    assert sampled["return"] != greedy["return"]
+    folder.upgrade()
+    assert marl.evaluate(marl.load(folder), 256) == sampled

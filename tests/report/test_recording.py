@@ -169,6 +169,6 @@ def test_a_newer_or_damaged_recording_is_refused(record):
     Path("out/steps/episode.memmap").write_bytes(b"")
     with pytest.raises(marl.UserError, match="damaged"):
         marl.load_recording("out")
-    Path("out/recording.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(marl.UserError, match="format version 2"):
+    Path("out/recording.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(marl.UserError, match="format version 3"):
         marl.load_recording("out")

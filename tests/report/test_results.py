@@ -188,7 +188,7 @@ def test_a_cut_line_costs_only_that_line():
 
 def test_an_unreadable_sweep_record_is_a_warning(capsys):
     store("runs/a")
-    Path("runs/sweep.json").write_text('{"format_version": 2}')
+    Path("runs/sweep.json").write_text('{"format_version": 3}')
     assert len(marl.load_results("runs")) == 1
     assert "never started are not counted" in capsys.readouterr().err
 

@@ -13,7 +13,7 @@ def test_a_run_folder_holds_what_the_manual_says(brief):
     assert files == ["checkpoints/best.pt", "checkpoints/last.pt", "config.yaml", "metrics.jsonl", "summary.json"]
     summary = run.summary
     assert [summary[key] for key in ("format_version", "status", "seed", "frames", "device")] == [
-        1,
+        2,
         "finished",
         3,
         96,
@@ -23,7 +23,7 @@ def test_a_run_folder_holds_what_the_manual_says(brief):
     assert run.config["task"]["vocab_size"] == 16 and run.config["algo"]["clip"] == 0.2
     assert [row["frames"] for row in run.metrics] == [32, 64, 96, 96]
     for name in ("best", "last"):
-        assert torch.load(run.dir / f"checkpoints/{name}.pt", weights_only=True)["format_version"] == 1
+        assert torch.load(run.dir / f"checkpoints/{name}.pt", weights_only=True)["format_version"] == 2
 
 
 def test_a_new_run_never_overwrites(brief):
@@ -35,10 +35,10 @@ def test_a_new_run_never_overwrites(brief):
 
 def test_a_newer_format_is_refused(brief):
     run = brief()
-    torch.save({"format_version": 2}, run.dir / "checkpoints/best.pt")
-    (run.dir / "summary.json").write_text(json.dumps({"format_version": 2}))
+    torch.save({"format_version": 3}, run.dir / "checkpoints/best.pt")
+    (run.dir / "summary.json").write_text(json.dumps({"format_version": 3}))
     for use in (marl.load, marl.resume):
-        with pytest.raises(marl.UserError, match="format version 2"):
+        with pytest.raises(marl.UserError, match="format version 3"):
             use(run)
 
 

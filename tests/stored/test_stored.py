@@ -61,8 +61,8 @@ def test_a_stored_recording_agrees_with_its_table():
 )
 def test_a_newer_format_is_refused(file, read):
     if file.endswith(".pt"):
-        torch.save(torch.load(file) | {"format_version": 2}, file)
+        torch.save(torch.load(file) | {"format_version": 3}, file)
     else:
-        Path(file).write_text(json.dumps(json.loads(Path(file).read_bytes()) | {"format_version": 2}))
-    with pytest.raises(marl.UserError, match=r"format version 2.*upgrade"):
+        Path(file).write_text(json.dumps(json.loads(Path(file).read_bytes()) | {"format_version": 3}))
+    with pytest.raises(marl.UserError, match=r"format version 3.*upgrade"):
         read()

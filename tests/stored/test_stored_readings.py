@@ -5,9 +5,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import marl
-from marl.runs.folder import RunFolder
 from marl.specs import spaces
 from tests.support.shortcuts import assert_identical_runs
+from tests.support.stored_runs import store_as_version_1
 
 
 class Frames(gymnasium.Env):
@@ -31,7 +31,7 @@ def test_a_run_from_before_frames_masks_and_late_success_were_read_goes_on_witho
         whole, half = (brief(task, frames=frames, **{"eval.every": 32}) for frames in (64, 32))
     config = half.config
     config["task"] = {key: config["task"][key] for key in ("_target_", "env", "options", "workers")}
-    RunFolder(half).write_config(config)
+    store_as_version_1(half, config)
     assert whole.metrics[0]["train/return"] > 0 and "success" not in whole.summary["eval"]
     assert marl.evaluate(marl.load(half)) == half.summary["eval"]
     assert_identical_runs(whole, marl.resume(half, frames=64))

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import marl
+from marl.runs.folder import RunFolder
 
 TARGETS = {
     "mappo": "marl.algorithms.ppo.MAPPO",
@@ -51,6 +52,12 @@ def store_failed_job(folder, error, overrides):
 def store_sweep(folder, jobs):
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "sweep.json").write_text(json.dumps({"format_version": 1, "jobs": jobs}))
+
+
+def store_as_version_1(folder, config):
+    """Give a run that was just trained a config as a release would have written it."""
+    RunFolder(folder).write_config(config)
+    RunFolder(folder).update_summary(format_version=1)
 
 
 def assert_scores_as_stored(folder):

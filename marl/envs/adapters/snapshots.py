@@ -46,11 +46,11 @@ def snapshot(env: EnvBase) -> dict[str, Any]:
         return saved
 
 
-def restore(env: EnvBase, state: dict[str, Any] | None) -> None:
+def restore(env: EnvBase, state: dict[str, Any]) -> None:
     """If this raises `NotRestored`, the env has its counters back, and is to be reset."""
-    counters = decode(state["counters"], torch.device("cpu")) if state and "counters" in state else ()
+    counters = decode(state["counters"], torch.device("cpu"))
     try:
-        if not state or state.keys() == {"counters"} or (_holds_objects(state) and not _passes_trial(env)):
+        if state.keys() == {"counters"} or (_holds_objects(state) and not _passes_trial(env)):
             raise NotRestored("it holds objects that cannot be saved, and has no `snapshot()` and `restore(snapshot)`")
         _restore(env, state)
     except NotRestored:
