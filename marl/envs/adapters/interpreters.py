@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from marl.settings import nameable
 
 RUN_COPY = "marl_source_"
-"""How the package begins under which `config.provenance` imports a run's own copy of a module."""
+"""How the package begins under which `runs.provenance` imports a run's own copy of a module."""
 
 
 def _as_text(path: Any) -> Any:
