@@ -31,7 +31,7 @@ from marl.launch import launch
 from marl.nets.modules import verify_modules
 from marl.nets.policy import Policy
 from marl.notices import log
-from marl.partners.policies import describe_start, policy_of, take_statistics, warm_start
+from marl.partners.policies import borrow, describe_start, policy_of, take_statistics, warm_start
 from marl.randomness import Random
 from marl.runs.folder import Run
 from marl.settings import Count, checked
@@ -96,9 +96,10 @@ def make_policy(env: EnvBase, algo: Any = "mappo", *, seed: int = 0, **config: A
             )
     rng = Random.from_seeds([checked("seed", seed, Seed)], env.device or "cpu")
     typed.seed = seed
-    take_statistics(typed, env)
-    policy = policy_of([typed], rng.fork("policy"), env.contract)
-    for line in describe_start(warm_start([typed], policy)):
+    borrowed = borrow(typed)
+    take_statistics(typed, env, borrowed)
+    policy = policy_of([typed], rng.fork("policy"), env.contract, [borrowed])
+    for line in describe_start(warm_start(typed, policy, [borrowed])):
         log(line)
     verify_modules(policy.module)
     return policy

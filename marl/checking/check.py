@@ -20,7 +20,7 @@ from marl.launch.lifetime import open_trainer
 from marl.nets.actor import Actor
 from marl.nets.modules import name_of
 from marl.nets.policy import Policy
-from marl.partners.policies import describe_start, policy_of, warm_start
+from marl.partners.policies import borrow, describe_start, policy_of, warm_start
 from marl.randomness import Random
 from marl.runs.locating import targets_in
 from marl.specs.contract import Contract
@@ -49,10 +49,11 @@ def _check_on(device: torch.device, config: RunConfig) -> Iterator[Finding]:
             if failed := [finding for finding in findings if finding.status == "failed"]:
                 yield from failed
                 return
-        policy = policy_of([config], rng, env.contract)
+        borrowed = [borrow(config)]
+        policy = policy_of([config], rng, env.contract, borrowed)
         yield Finding("specs", "ok", "\n        ".join(_describe(env.contract, policy)))
         yield from findings
-        if lines := describe_start(warm_start([config], policy)):
+        if lines := describe_start(warm_start(config, policy, borrowed)):
             yield Finding("init_from", "ok", "\n        ".join(lines))
         sound = True
         for finding in check_env(task, device):

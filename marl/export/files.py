@@ -1,7 +1,6 @@
 """`marl export`: each group's file is built, verified on the task's test episodes, and only then written."""
 
 import contextlib
-import copy
 import json
 import os
 import re
@@ -27,15 +26,14 @@ from marl.export.signature import Signature
 from marl.export.tracing import trace
 from marl.export.unity import UnitySignature
 from marl.export.verification import Comparison, rows_of
-from marl.games.referential import MAX_UNSHARED, Discrimination
 from marl.nets.policy import Policy
 from marl.nets.sending import team_messages
 from marl.notices import log
 from marl.randomness import Random
 from marl.runs.folder import CannotWrite, replacing
+from marl.runs.migrations import FORMAT_VERSION
 from marl.specs.spaces import Key
 
-FORMAT_VERSION = 1
 EPISODES = 100
 """How many a file is verified on, or fewer if the run's `eval.episodes` is."""
 MAX_BYTES = 2**31 - 2**26
@@ -140,12 +138,11 @@ def _describe(values: Sequence[onnx.ValueInfoProto], details: Mapping[str, Mappi
 def _with_own_candidates(policy: Policy, task: Any) -> tuple[Policy, Task]:
     """Return the policy and the task with a list of candidates for each row, since a file's rows are independent."""
     if whole_blocks(task, 1) > 1:
-        if not isinstance(game := bare_task(task), Discrimination):
+        if not hasattr(game := bare_task(task), "with_own_candidates"):
             raise UserError("The envs of this game share their candidates. Export with a `task` in which they do not.")
-        count = min(game.envs_per_block(), MAX_UNSHARED)
-        (game := copy.copy(game)).distractors, game.n_candidates = "random", count
+        game = game.with_own_candidates()
         task = wrap_task(game, policy.origin)
-        log(f"Note: the listener's file takes {count} candidates for each row, not those of a batch.")
+        log(f"Note: the listener's file takes {game.n_candidates} candidates for each row, not those of a batch.")
     with contextlib.closing(open_env(task, 1, torch.device("cpu"), "test")) as env:
         return adapted(policy, env.contract), task
 

@@ -32,8 +32,8 @@ from marl.notices import log
 from marl.partners.policies import borrow, describe_start
 from marl.ranks import Ranks, under_torchrun
 from marl.runs import locks, wandb_sweep
-from marl.runs.borrowed import BORROWED
-from marl.runs.folder import Run, RunFolder
+from marl.runs.borrowed import kept_actors
+from marl.runs.folder import BORROWED, Run, RunFolder
 from marl.runs.locating import IN_MEMORY, targets_in
 from marl.runs.provenance import changes_for_resuming
 from marl.runs.records import BOOKKEEPING, Records
@@ -73,7 +73,7 @@ def start(config: RunConfig) -> list[Run]:
     stack = list(members.values())[: None if together else 1]
     failures: dict[Path, str] = {}
     retries: list[Miscompiled] = []
-    with open_trainer(stack, device, execution, ranks) as trainer:
+    with open_trainer(stack, device, execution, ranks, list(borrowed.values())[: len(stack)]) as trainer:
         for line in describe_start(trainer.start):
             log(line)
         if sources.defining:
@@ -202,24 +202,27 @@ def _resume_stack(stack: Sequence[Unfinished], ranks: Ranks, root: Path) -> None
     began = "compile" in summary
     execution = kept_execution(config, device, summary) if began else choose_execution(config, device)
     _require_same_execution(execution, ranks)
-    with open_trainer([run.config for run in stack], device, execution, ranks) as trainer:
+    kept = [kept_actors(run.folder) for run in stack]
+    trained = Contract.from_dict(checkpoints[0]["contract"]) if checkpoints else None
+    with open_trainer([run.config for run in stack], device, execution, ranks, kept, trained) as trainer:
         records = Records([run.folder for run in stack], trainer.contract)
         sources = sources_of(config.to_dict(), config.task)
-        if checkpoints:
+        if trained:
             trainer.earlier_seconds = summary.get("seconds", {})
-            trainer.contract.require_match(Contract.from_dict(checkpoints[0]["contract"]))
+            trainer.contract.require_match(trained)
             states = [run.states[ranks.rank] for run in stack]
             trainer.load_state_dict(
                 join_states([{k: x for k, x in own.items() if k not in BOOKKEEPING} for own in states])
             )
         ranks.wait()  # Until all have read what the leader now changes.
         for i, run in enumerate(stack if ranks.leads else ()):
+            run.folder.upgrade()
             records.rewind(i, run.checkpoint, run.steps_back)
             run.folder.write_config(stored := run.config.to_dict())
             vouch(run.folder.dir, stored)  # Its modules may have moved.
             write_sources(run.folder, sources, run.frames)
-            if run.config.borrowed and not run.folder.has(BORROWED):
-                run.folder.save(BORROWED, {"runs": run.config.borrowed})
+            if trainer.borrowed[i] and not run.folder.has(BORROWED):
+                run.folder.save(BORROWED, {"runs": trainer.borrowed[i]})
         run_training(trainer, records, reason, root)
 
 

@@ -15,19 +15,27 @@ from marl.launch.footprint import open_if_it_fits, require_room_for_encoders
 from marl.launch.idle_keys import note_idle_keys
 from marl.notices import optional_output
 from marl.ranks import ALONE, Ranks
+from marl.runs.borrowed import Borrowed
+from marl.specs.contract import Contract
 from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 
 @contextlib.contextmanager
 def open_trainer(
-    members: Sequence[RunConfig], device: torch.device, execution: Execution, ranks: Ranks = ALONE
+    members: Sequence[RunConfig],
+    device: torch.device,
+    execution: Execution,
+    ranks: Ranks = ALONE,
+    borrowed: Sequence[Borrowed] = (),
+    trained: Contract | None = None,
 ) -> Iterator[Trainer]:
     """Build a trainer, and close it and free its memory after the block."""
     fix = "Lower num_envs, algo.steps, eval.episodes, the number of seeds or the model's sizes."
     with made_current(device), optional_output(), explaining_lack_of_memory(fix):
         require_room_for_encoders(members, ranks, device)
-        trainer = Trainer(members, device, execution, ranks, functools.partial(open_if_it_fits, members, ranks, device))
+        opener = functools.partial(open_if_it_fits, members, ranks, device)
+        trainer = Trainer(members, device, execution, ranks, opener, borrowed, trained)
         try:
             note_idle_keys(members, trainer.live, trainer.policy, {own.name: own.learner for own in trainer.updaters})
             yield trainer

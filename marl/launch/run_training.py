@@ -21,7 +21,6 @@ from marl.notices import log
 from marl.ranks import RankLost
 from marl.runs.console import Progress, format_scores, format_seconds
 from marl.runs.folder import CannotWrite, RunFolder, package_versions
-from marl.runs.migrations.scores import always_picks_by_score, releases_of
 from marl.runs.provenance import require_unchanged_files
 from marl.runs.records import Records
 from marl.training.batch_checks import Diverged
@@ -60,10 +59,11 @@ def run_training(trainer: Trainer, records: Records, device_reason: str, root: P
 
 def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
     config, folders = trainer.config, records.folders
-    if not (trainer.frames and always_picks_by_score(folders[0].summary)):
+    always_by_score = trainer.frames > 0 and folders[0].summary["always_by_score"]
+    if not always_by_score:
         records.picks_last = functools.partial(picks_last, config, trainer.policy)
     for folder in folders:
-        earlier = releases_of(folder.summary) if trainer.frames else []
+        earlier = folder.summary["releases"] if trainer.frames else []
         folder.update_summary(
             status="running",
             eval=None,
@@ -76,6 +76,7 @@ def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
             versions=package_versions(),
             releases=list(dict.fromkeys([*earlier, __version__])),
             best_by=trainer.best,
+            always_by_score=always_by_score,
             **({"init_from": trainer.start} if trainer.start else {}),
         )
         if trainer.ranks.size > 1:
@@ -133,8 +134,8 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
         **({"plain_parts": trainer.compiler.plain} if trainer.compiler and trainer.compiler.plain else {}),
         best_frames=best["frames"],
         validation=best["validation"],
-        best_score=best.get("merit", best["validation"]["return"]),
-        best_by=LAST if best.get("last") else trainer.best,
+        best_score=best["merit"],
+        best_by=LAST if best["last"] else trainer.best,
         eval=scores,
         eval_things=scores.things,
     )
@@ -149,7 +150,7 @@ def _finish(folder: RunFolder, trainer: Trainer, best: Mapping[str, Any]) -> Non
     if trainer.config.progress:
         for line in examples if folder.summary["stacked_seeds"] == 1 else examples[:2]:
             print(f"  {line}")
-        which = "Last" if best.get("last") else "Best"
+        which = "Last" if best["last"] else "Best"
         print(f"{which} checkpoint on {scores['episodes']:,} test episodes: {format_scores(scores)}")
         print(f"Tested on {printable(scores.things)}.")
         print(f"Run folder: {folder.dir}")

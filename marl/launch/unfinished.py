@@ -59,7 +59,6 @@ def stacks_to_resume(folders: Sequence[RunFolder], changes: Mapping[str, Any]) -
         if "task" in changes:
             stored["task"] = describe_task(changes["task"])
         run = _latest(folder, config := RunConfig.from_dict(stored))
-        config.take_over(folder, run.checkpoint)
         if config.frames <= run.frames - config.num_envs * config.algo.steps:
             raise UserError(f"frames is the total, and {folder.dir} already has {run.frames:,}. Ask for more.")
         finished = summary["status"] == "finished"

@@ -34,7 +34,8 @@ SCRIPT_ARGUMENTS = ("action_mask", "agent", "rng")
 class _Members(BaseEncoder):
     """Runs the encoders of a pool's members, whose memories lie side by side. Its features are a list of theirs."""
 
-    def __init__(self, group: Group, members: Sequence[BaseActor]) -> None:
+    def __init__(self, group: Group, members: Sequence[BaseActor], share_noise: bool) -> None:
+        self._hidden_key = None if share_noise else (group.name, "noise")  # An encoder that sees noise explores.
         self._sizes = [member.encoder.state_size for member in members]
         super().__init__((group.name, "memory"), group.n_agents, 1, sum(self._sizes))
         self._encoders = [member.encoder for member in members]
@@ -46,6 +47,7 @@ class _Members(BaseEncoder):
         return [encoder(own) for encoder, own in self._shares(batch)]
 
     def step(self, data: Data) -> tuple[Any, Tensor | None]:
+        data = {key: x for key, x in data.items() if key != self._hidden_key}
         steps = [encoder.step(own) for encoder, own in self._shares(data)]
         memories = [memory for _, memory in steps if memory is not None]
         return [features for features, _ in steps], torch.cat(memories, -1) if memories else None
@@ -63,9 +65,9 @@ class Player(BaseActor):
 
     draws = True
 
-    def __init__(self, group: Group, members: Sequence[BaseActor] = ()) -> None:
+    def __init__(self, group: Group, members: Sequence[BaseActor] = (), share_noise: bool = False) -> None:
         super().__init__(group, MLP(), "deterministic")
-        self.encoder, self.frozen = _Members(group, members), True
+        self.encoder, self.frozen = _Members(group, members, share_noise), True
 
     def choose(self, features: Any, data: Batch, noise: Tensor) -> Data:
         """The actions, from `noise[..., agent, noise_size]`."""

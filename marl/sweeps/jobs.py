@@ -15,12 +15,12 @@ from marl.launch import launch
 from marl.notices import log
 from marl.runs import locks
 from marl.runs.folder import RunFolder
+from marl.runs.migrations import KEPT_KEYS
 from marl.runs.sources import differing, sources_of
 from marl.runs.trust import vouch
 from marl.specs.spaces import unnest
 
-_MIGRATED = ("task.reader_version", "groups.speaker.network.version", "groups.listener.network.version")
-_MAY_DIFFER = ("run_dir", "device", "progress", "frames", *_MIGRATED)
+_MAY_DIFFER = ("run_dir", "device", "progress", "frames", *KEPT_KEYS)
 _BEFORE_A_CONFIG = r"summary\.json|data\.json|\.lock|\..*\.tmp"
 
 
@@ -63,9 +63,7 @@ def complete(config: RunConfig, folder: Path) -> tuple[bool, float]:
         log(f"Job {folder.name}: resuming at {min(run.summary['frames'] for run in due):,} frames")
         changes = {"frames": config.frames, "device": config.device, "progress": config.progress}
         launch.resume(folder, changes, only=[run.dir for run in due])
-    return bool(due), statistics.fmean(
-        run.summary.get("best_score", run.summary["validation"]["return"]) for run in runs
-    )
+    return bool(due), statistics.fmean(run.summary["best_score"] for run in runs)
 
 
 def record_failure(folder: Path, error: str, overrides: Sequence[str]) -> None:
@@ -77,7 +75,7 @@ def record_failure(folder: Path, error: str, overrides: Sequence[str]) -> None:
 
 def _finished(run: RunFolder, frames: int) -> bool:
     summary = run.summary_so_far()
-    return summary.get("status") == "finished" and (summary["frames"] >= frames or summary.get("stopped_early", False))
+    return summary.get("status") == "finished" and (summary["frames"] >= frames or summary["stopped_early"])
 
 
 def _require_same(run: RunFolder, folder: Path, planned: Mapping[Path, Mapping[str, Any]]) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from marl.errors import UserError
-from marl.runs.folder import FORMAT_VERSION, replacing
+from marl.runs.folder import replacing
+from marl.runs.migrations import FORMAT_VERSION, upgraded
 
 
 def read_jobs(root: Path) -> dict[str, list[str]]:
@@ -13,9 +14,7 @@ def read_jobs(root: Path) -> dict[str, list[str]]:
     if not path.is_file():
         return {}
     try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"it has format version {record['format_version']}, not {FORMAT_VERSION}")
+        record = upgraded(path, json.loads(path.read_bytes()))
         return {name: list(map(str, overrides)) for name, overrides in record["jobs"].items()}
     except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         raise UserError(f"{path} cannot be read: {error}. Repair or delete it; no result is in it.") from None

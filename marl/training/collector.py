@@ -100,11 +100,8 @@ class CollectorRollout:
         return state | ({"statistics": fitted} if (fitted := statistics(self.env)) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
-        self._batches = state.get("batches", 0)
-        if "time_limit" in state:
-            self._time_limit = TimeLimit(**decode(state["time_limit"], self.env.device or torch.device("cpu")))
-        else:  # The run has taken every ending as the env reported it.
-            self._time_limit.watching = False
+        self._batches = state["batches"]
+        self._time_limit = TimeLimit(**decode(state["time_limit"], self.env.device or torch.device("cpu")))
         try:
             restore(self.env, state["env"])
         except NotRestored as reason:

@@ -20,12 +20,14 @@ from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
 from marl.nets.stacking import join_states, split_state
 from marl.partners.loading import with_partners
-from marl.partners.policies import policy_of, take_statistics, warm_start
+from marl.partners.policies import borrow, frozen_in_loss, policy_of, take_statistics, warm_start
 from marl.precision import for_rollouts, products_in
 from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
+from marl.runs.borrowed import Borrowed
 from marl.runs.folder import Run
 from marl.runs.records import Records
+from marl.specs.contract import Contract
 from marl.stopwatch import Stopwatch
 from marl.training.batch_checks import EpisodeScores, require_finite
 from marl.training.callbacks import Callbacks, implied_callbacks
@@ -50,6 +52,8 @@ class Trainer:
         members: a config for each seed. They differ only in `seed` and the algorithm's `stackable` keys.
         ranks: the processes that share the envs. All keep the same weights.
         opener: builds so many envs of a task for training.
+        borrowed: for each seed, what has already been read of the runs that it names.
+        trained: the contract of the checkpoint that will be loaded.
 
     Attributes:
         updates: how many iterations of this process have taken gradient steps.
@@ -65,6 +69,8 @@ class Trainer:
         execution: Execution,
         ranks: Ranks = ALONE,
         opener: Callable[[Task, int], EnvBase] | None = None,
+        borrowed: Sequence[Borrowed] = (),
+        trained: Contract | None = None,
     ) -> None:
         self.config = config = members[0]
         self.execution, self.ranks, self.stopwatch = execution, ranks, Stopwatch(device)
@@ -94,11 +100,15 @@ class Trainer:
             self.live = LiveKeys(members, [key for callback in callbacks for key in callback.keys], device)
             task, total = self.live.task(), len(rng) * num_envs
             self.env = opener(task, total) if opener else open_env(task, total, device, "train", config.guard)
-            take_statistics(config, self.env)
-            self.env.contract = config.contract_for(self.env.contract)
-            self.policy = policy_of(members, rng.fork("policy"), self.env.contract)
-            self.start = warm_start(members, self.policy)
-            self.updaters = make_updaters(members, self.live, self.policy, rng.fork("learner"), ranks, compiler)
+            self.borrowed = [borrow(member, known) for member, known in itertools.zip_longest(members, borrowed)]
+            take_statistics(config, self.env, self.borrowed[0])
+            if trained:
+                self.env.contract = self.env.contract.resumed_from(trained)
+            self.policy = policy_of(members, rng.fork("policy"), self.env.contract, self.borrowed)
+            self.start = warm_start(config, self.policy, self.borrowed)
+            self.updaters = make_updaters(
+                members, self.live, self.policy, rng.fork("learner"), ranks, compiler, frozen_in_loss(self.borrowed[0])
+            )
             self.callbacks = Callbacks(self, callbacks, [member.seed for member in members])
             self.needs_actions = bool(config.losses) or self.callbacks.read_batches
             self.needs_actions |= any(updater.learner.needs_actions for updater in self.updaters)
@@ -110,7 +120,8 @@ class Trainer:
                 config.task, "validation", config.eval.episodes, rng, config.num_envs, config.guard
             )
             # With the config's values, where the training env's holds tensors for keys that change.
-            self.contract = config.contract_for((self.validate.env if self.live.values else self.env).contract)
+            contract = (self.validate.env if self.live.values else self.env).contract
+            self.contract = contract.resumed_from(trained) if trained else contract
             self.best = best_key(config, self.validate.env, self.policy.learners)
             self.callbacks.call("check")
             self.held = HeldState(self)
@@ -211,8 +222,8 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         state = {"frames": self.frames, "policy": self.policy.module.state_dict()}
         state |= {key: own for updater in self.updaters for key, own in updater.state_dict().items()}
-        state |= {"rollout": self.rollout.state_dict(), "running_returns": self.scores.running[..., 0]}
-        state |= {"running_side_returns": self.scores.running[..., 1:], "validation_due": self._validation_due}
+        state |= {"rollout": self.rollout.state_dict(), "running_returns": self.scores.running}
+        state["validation_due"] = self._validation_due
         state |= {"statistics": fitted} if (fitted := self.env.statistics()) else {}
         if held := self.held.state_dict():
             state["held"] = held
@@ -221,7 +232,7 @@ class Trainer:
         return state | ({"callbacks": self.callbacks.state_dict()} if self.callbacks.saves else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.frames, self._validation_due = state["frames"], state.get("validation_due", False)
+        self.frames, self._validation_due = state["frames"], state["validation_due"]
         self.policy.module.load_state_dict(state["policy"])
         if self.compiler and not self.compiler.required:
             for part, cause in state.get("eager_parts", {}).items():
@@ -229,9 +240,7 @@ class Trainer:
         for updater in self.updaters:
             updater.load_state_dict(state)
         if self.rollout.load_state_dict(state["rollout"]):
-            self.scores.running.copy_(state["running_returns"].unsqueeze(-1))
-            if "running_side_returns" in state:  # Without them, each side's unfinished episode starts from the team's.
-                self.scores.running[..., 1:] = state["running_side_returns"]
+            self.scores.running.copy_(state["running_returns"])
         self.held.load_state_dict(state.get("held", {}))
         if self.callbacks.saves:
             self.callbacks.load_state_dict(state["callbacks"])

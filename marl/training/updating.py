@@ -39,11 +39,12 @@ def make_updaters(
     rng: Random,
     ranks: Ranks = ALONE,
     compiler: "Compiler | None" = None,
+    frozen_in_loss: Sequence[str] = (),
 ) -> list["Updater"]:
     """One for each set of groups that share an algorithm and its settings."""
     config, actors = members[0], {actor.group.name: actor for actor in policy.actors}
     require_effect(members, live, policy)
-    learners = [name for name, actor in actors.items() if not actor.frozen or config.teacher_in_checkpoint]
+    learners = [name for name, actor in actors.items() if not actor.frozen or name in frozen_in_loss]
     algos = {name: [live.algo(member, name) for member in members] for name in learners}
     teams = teams_of(algos, {name: a.model for name, a in actors.items()}, [live.algo(member) for member in members])
     updaters = []

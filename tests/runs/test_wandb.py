@@ -30,6 +30,7 @@ from marl.runs.records import Records
 from marl.runs.wandb_client import logged_in, within
 from marl.runs.wandb_config import WITHHELD, shareable
 from marl.runs.wandb_logger import group_of
+from tests.support.stored_runs import store_as_version_1
 from tests.support.wandb_server import WandbServer
 
 WANDB = {"logger": "wandb"}
@@ -264,7 +265,7 @@ def test_a_config_keeps_the_names_of_published_things_and_withholds_other_text_a
 def test_a_stored_run_uploads_nothing_more_when_it_is_resumed(brief):
     folder = RunFolder(brief())
     stored = {"project": "marl", "entity": None, "mode": "auto", "timeout": 60.0, "video_episodes": 4}
-    folder.write_config(folder.config | {"logger": {"_target_": "marl.runs.loggers.Wandb", **stored}})
+    store_as_version_1(folder, folder.config | {"logger": {"_target_": "marl.runs.loggers.Wandb", **stored}})
     run = marl.resume(folder, frames=96)
     assert mirrored(run) == run.metrics and not written(run, "artifact") and not written(run, "files")
 

@@ -187,7 +187,7 @@ def test_failed_jobs_are_recorded_and_the_others_go_on(cli):
     assert summaries["task.fault=raise"]["error"] == "ZeroDivisionError: division by zero"
     assert summaries["task.fault=exit"]["error"] == "SystemExit: 3"
     assert summaries["task.fault=[1]"] == {
-        "format_version": 1,
+        "format_version": 2,
         "status": "failed",
         "error": "task.fault should be a valid string, got [1].",
         "overrides": ["task=fragile.py", "task.fault=[1]", *TINY.replace("false", "False").split(), "frames=32"],
