@@ -232,7 +232,7 @@ class PythonValues:
             return self._add((id(namespace), name), place, names)
         self._places.setdefault((id(namespace), name), place).is_outside |= _CLOSELY in names
         if id(namespace) not in self._absent:
-            self._absent[id(namespace)] = absent = set()
+            self._absent[id(namespace)] = absent = set[str]()
             self._readers.append(functools.partial(namespace.keys().isdisjoint, absent))
         self._absent[id(namespace)].add(name)
 
