@@ -5,9 +5,8 @@ torch's, they start with the same weights under every version of torch, and can 
 `precision=bf16`. `scale_lr` gives any part of a network a learning rate of its own.
 """
 
-from marl.nets.attention import TransformerLayer, weighted_sum
-from marl.nets.learning_rates import scale_lr
-from marl.nets.rnn import RNNCell
+from marl.nets.layers import RNNCell, TransformerLayer, weighted_sum
+from marl.nets.pretrained_parts import scale_lr
 from marl.nets.stacking import MLP, Linear
 
 __all__ = ["MLP", "Linear", "RNNCell", "TransformerLayer", "scale_lr", "weighted_sum"]

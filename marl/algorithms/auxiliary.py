@@ -1,6 +1,6 @@
 """Auxiliary losses: terms that any algorithm minimises beside its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,10 +8,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from marl.errors import UserError
-from marl.nets.modules import MemberMap, tensors_of
+from marl.nets.actor import BaseActor
 from marl.nets.policy import Policy
+from marl.nets.stacking import Stacker, tensors_of
 from marl.nets.views import ActorView, for_seed
 from marl.settings import NonNegative, Settings, in_effect, shown
+from marl.specs.contract import Contract
 
 
 class AuxiliaryLoss(Settings):
@@ -24,11 +26,13 @@ class AuxiliaryLoss(Settings):
         raise NotImplementedError
 
 
-class _OneSeed(nn.Module):
-    def __init__(self, term: AuxiliaryLoss, policy: Policy) -> None:
+class _Term(nn.Module):
+    """An auxiliary loss as a plain module, whose weights are those of the actors."""
+
+    def __init__(self, term: AuxiliaryLoss, actors: Iterable[BaseActor], contract: Contract) -> None:
         super().__init__()
         self.term = term
-        self.views = nn.ModuleList(ActorView(for_seed(a, 0, policy.stack), policy.contract) for a in policy.actors)
+        self.views = nn.ModuleList(ActorView(actor, contract) for actor in actors)
 
     def forward(self, entries: dict[str, Any], size: torch.Size) -> Tensor:
         views: Any = self.views
@@ -44,29 +48,20 @@ class StackedLoss:
     """Computes an auxiliary loss for every seed of a stack, `[stack]`."""
 
     def __init__(self, term: AuxiliaryLoss, policy: Policy) -> None:
-        self.term, self._stack = term, policy.stack
+        self.term, self._stacker = term, Stacker(type(term).__name__)
         for name, x in (item for owner in (term, *type(term).__mro__) for item in vars(owner).items()):
             if isinstance(x, nn.Module) and any(weight.requires_grad for weight in x.parameters()):
                 raise UserError(
                     f"{type(term).__name__}.{name} would not be trained. Put it in your own network, and return its "
                     "output beside the action."
                 )
-        self._one, self._map = _OneSeed(term, policy), MemberMap(type(term).__name__)
-        everyone = nn.ModuleList(ActorView(actor, policy.contract) for actor in policy.actors)
-        own = tensors_of(self._one.views)
-        self._weights = {
-            f"views.{name}": (x, own[name].shape)
-            for name, x in tensors_of(everyone).items()
-            if x.shape != own[name].shape
-        }
+        self._first = _Term(term, (for_seed(actor, 0, policy.stack) for actor in policy.actors), policy.contract)
+        shapes = {name: x.shape for name, x in tensors_of(self._first).items()}
+        everyone = tensors_of(_Term(term, policy.actors, policy.contract))
+        self._tensors = {name: (x, shapes[name]) for name, x in everyone.items() if x.shape != shapes[name]}
 
     def __call__(self, minibatch: TensorDictBase) -> Tensor:
-        def one(weights: dict[str, Tensor], entries: dict[str, Any]) -> Tensor:
-            arguments = entries, minibatch.batch_size[1:]
-            return torch.func.functional_call(self._one, weights, arguments) if weights else self._one(*arguments)
-
-        weights = {name: x.view(self._stack, *shape) for name, (x, shape) in self._weights.items()}
-        value = self._map(one, weights, minibatch.to_dict())
+        value = self._stacker.run(self._first, self._tensors, (minibatch.to_dict(), minibatch.batch_size[1:]), {})
         if torch.is_grad_enabled() and not value.requires_grad and in_effect(self.term.weight) and value.any():
             raise UserError(
                 f"{type(self.term).__name__}.loss has no gradient, so it would change nothing. Compute it from "

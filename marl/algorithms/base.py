@@ -17,7 +17,8 @@ from marl.nets.encoders import BaseEncoder
 from marl.nets.models import Class
 from marl.nets.policy import Policy
 from marl.randomness import Random
-from marl.settings import BadSetting, Count, Fraction, Positive, Settings, Steps
+from marl.settings import BadSetting, Count, Fraction, NonNegative, Positive, Settings, Steps, in_effect
+from marl.shipped import shipped
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import dotted
 
@@ -150,6 +151,41 @@ class Algorithm(Settings):
         return 1 - 0.9 * min(1, frames / self.anneal_frames) if self.anneal_frames else 1.0
 
 
+class PolicyGradient(Algorithm):
+    """The keys that PPO and REINFORCE share."""
+
+    entropy: NonNegative = 0.01
+    """The weight of the entropy bonus."""
+    positive_signalling: NonNegative = 0.0
+    """The weight of a loss that makes symbols vary between situations, and less so within one."""
+    positive_listening: NonNegative = 0.0
+    """The weight of a loss that makes discrete actions depend on the message that is heard."""
+
+    keeps_blocks = True
+    stackable = (*Algorithm.stackable, "entropy")
+    schedulable = (*Algorithm.schedulable, "entropy", "positive_signalling", "positive_listening", "gamma")
+
+    def refusal(self, contract: Contract) -> str | None:
+        discrete = {action.space.key for _, action in contract.actions() if action.space.discrete}
+        if in_effect(self.positive_signalling) and not discrete & set(contract.messages):
+            return "positive_signalling needs discrete messages, and it names none."
+        hearing = {key[0] for key in discrete} & {
+            g.name for g in contract.groups if any(s.message for s in g.observations)
+        }
+        if in_effect(self.positive_listening) and not hearing:
+            return "positive_listening needs an agent that hears a discrete channel and has a discrete action."
+        return None
+
+    def auxiliary_losses(self) -> list[tuple[str, AuxiliaryLoss]]:
+        terms = []
+        for key in ("positive_signalling", "positive_listening"):
+            if in_effect(weight := getattr(self, key)):
+                term = shipped("loss", key)()
+                term.weight = weight  # After the check of its type, since a schedule makes it a tensor.
+                terms.append(("bias", term))
+        return terms
+
+
 def refusal_of(algo: Algorithm, contract: Contract) -> str | None:
     """Return why an algorithm cannot train such an env, if it cannot."""
     if contract.block > 1 and not algo.keeps_blocks:
@@ -220,7 +256,7 @@ class Learner:
         loss: nn.Module,
         networks: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        speakers = (own for actor in policy.actors if not actor.frozen for own in getattr(actor, "speakers", ()))
+        speakers = (part for actor in policy.actors if not actor.frozen for part in getattr(actor, "speakers", ()))
         if any(speaker.quantises for speaker in speakers) and not self.trains_quantisers:
             raise UserError("A speaker that quantises learns only from the listener's gradient. Use algo=gumbel.")
         self.algo = algo

@@ -9,8 +9,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl.errors import UserError
-from marl.nets.modules import MemberMap
 from marl.nets.policy import Policy
+from marl.nets.stacking import Stacker
 from marl.randomness import Random
 from marl.specs.contract import Contract, Group
 
@@ -78,10 +78,8 @@ def agent_mean(values: Tensor, active: Tensor) -> Tensor:
 
 
 def for_each_seed(method: Any, *inputs: Tensor) -> Tensor:
-    """Call an algorithm's elementwise method. A user's version sees one seed at a time, and may return a mean."""
-    if method.__module__.startswith("marl."):
-        return method(*inputs)
-    result, shape = _map_of(method.__func__)(method, *inputs), torch.broadcast_shapes(*(x.shape for x in inputs))
+    """Call an algorithm's elementwise method, which sees one seed at a time, and may return a mean."""
+    result, shape = _stacker_of(method.__func__)(method, *inputs), torch.broadcast_shapes(*(x.shape for x in inputs))
     if not isinstance(result, Tensor) or result.shape not in (shape, shape[:1]):
         raise UserError(
             f"{method.__qualname__} must return a tensor of its inputs' shape {list(shape[1:])}, or its mean."
@@ -90,5 +88,5 @@ def for_each_seed(method: Any, *inputs: Tensor) -> Tensor:
 
 
 @functools.cache
-def _map_of(function: Any) -> MemberMap:
-    return MemberMap(function.__qualname__)
+def _stacker_of(function: Any) -> Stacker:
+    return Stacker(function.__qualname__)

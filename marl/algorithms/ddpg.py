@@ -21,15 +21,9 @@ from torchrl.objectives import LossModule
 
 from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean, at, for_each_seed, minibatch_noise, spread, turns_of
-from marl.algorithms.off_policy import (
-    OffPolicy,
-    OffPolicyLearner,
-    target_of,
-    until_next_turn,
-)
-from marl.nets.critics import CentralCritic, LocalCritics, action_features
+from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
+from marl.nets.critics import Critic, View, action_features
 from marl.nets.distributions import CompositeDistribution
-from marl.nets.own_critic import make_critic
 from marl.nets.policy import Policy
 from marl.nets.stacking import per_seed
 from marl.randomness import Random
@@ -42,7 +36,7 @@ class ActorCritic(OffPolicy):
     temperature: Positive = 1.0
     """Of the Gumbel-softmax that gives discrete actions a gradient."""
 
-    critic: ClassVar[type[CentralCritic | LocalCritics]] = CentralCritic
+    critic: ClassVar[View] = "central"
     schedulable = (*OffPolicy.schedulable, "temperature", "gamma")
 
     def idle_keys(self, problem: Problem) -> dict[str, str]:
@@ -95,7 +89,7 @@ class MADDPG(ActorCritic):
 class IDDPG(MADDPG):
     """DDPG with critics that see only their own agent's observation and action."""
 
-    critic = LocalCritics
+    critic = "local"
     independent = True
 
 
@@ -112,7 +106,7 @@ class ActorCriticLoss(LossModule):
         self.policy = policy
         self.next_actors: Any = next_actors
         self.critics: Any = nn.ModuleList(
-            make_critic(algo.critic, rng.fork("critic", i), policy, with_actions=True, name=f"critic{i}")
+            Critic(rng.fork("critic", i), policy, algo.critic, with_actions=True, name=f"critic{i}")
             for i in range(n_critics)
         )
         self.target_critics = target_of(self.critics)
@@ -120,7 +114,7 @@ class ActorCriticLoss(LossModule):
     @property
     def _seen(self) -> Policy:
         """The groups whose actions the critics see. Some may be trained by another algorithm."""
-        return self.policy.whole if self.algo.critic.central else self.policy
+        return self.policy.whole if self.algo.critic == "central" else self.policy
 
     def bonus(self, group: int, joint: CompositeDistribution) -> Tensor | float:
         """What the actors of the `group`-th group maximise besides Q, `[stack, sequence, time, agent]`."""
@@ -141,14 +135,14 @@ class ActorCriticLoss(LossModule):
             num_envs,
             networks={"critic": self.critics, "target_critic": self.target_critics, **networks},
             offline_encoders=[encoder for critic in self.critics for encoder in critic.encoders],
-            across_turns=not self.algo.critic.central,
+            across_turns=self.algo.critic == "local",
         )
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         groups, rng = self._seen.contract.groups, minibatch_noise(minibatch)
         taken = {g.name: action_features(g, minibatch, minibatch[g.name, "active"]) for g in groups}
         encoded = [critic.encode(minibatch) for critic in self.critics]
-        values = torch.stack([critic(own, taken) for critic, own in zip(self.critics, encoded, strict=True)], 1)
+        values = torch.stack([critic(x, taken) for critic, x in zip(self.critics, encoded, strict=True)], 1)
         out = {
             "loss_critic": for_each_seed(self.algo.critic_loss, values, self.target(minibatch, rng).unsqueeze(1))
             .flatten(1)
@@ -169,8 +163,8 @@ class ActorCriticLoss(LossModule):
         next_actions, bonuses = {}, []
         for i, actor in enumerate(self.next_actors):
             name, steps = actor.group.name, turns_of(self.policy, actor.group, shift=1)
-            own = at(minibatch.select(name, "is_init", ("next", name)), steps)
-            joint, active = actor.next_distribution(own), own["next", name, "active"]
+            turn = at(minibatch.select(name, "is_init", ("next", name)), steps)
+            joint, active = actor.next_distribution(turn), turn["next", name, "active"]
             next_actions[name] = spread(joint.relaxed(rng, self.algo.temperature) * active.unsqueeze(-1), steps, length)
             bonuses.append(spread(self.future_bonus(i, joint) * active, steps, length))
         for actor in (actor for actor in self._seen.actors if actor.group.name not in next_actions):
@@ -181,7 +175,7 @@ class ActorCriticLoss(LossModule):
         future = _lowest([critic(critic.encode_next(minibatch), next_actions) for critic in self.target_critics])
         future = (future + torch.cat(bonuses, -1)).masked_fill(contract.terminated(minibatch), 0)
         reward = contract.team(minibatch["next"], "reward")
-        if not self.algo.critic.central:
+        if self.algo.critic == "local":
             future = until_next_turn(contract, minibatch, reward, future, self.algo.gamma)
         return for_each_seed(self.algo.td_target, reward, future)
 
@@ -192,8 +186,8 @@ class ActorCriticLoss(LossModule):
         joints, actives, losses, entropies = [], [], [], []
         for i, actor in enumerate(self.policy.actors):
             group, steps = actor.group, turns_of(self.policy, actor.group)
-            own = at(minibatch.select(group.name, "is_init"), steps)
-            joint, active = actor(own), own[group.name, "active"]
+            turn = at(minibatch.select(group.name, "is_init"), steps)
+            joint, active = actor(turn), turn[group.name, "active"]
             played = {name: x[:, :, steps] for name, x in taken.items()}
             action = joint.relaxed(rng, self.algo.temperature)
             values = [

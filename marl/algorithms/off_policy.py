@@ -201,7 +201,7 @@ class OffPolicyLearner(Learner):
         known = (before["known"][:, :, :1] | (before["known"] & before["is_init"]).any(2, keepdim=True)).unsqueeze(-1)
         for encoder in self._with_memory:
             stored = minibatch[encoder.memory_key]
-            first = torch.where(known, encoder.states(before)[:, :, -1:], stored[:, :, :1])
+            first = torch.where(known, encoder.unroll(before)[1][:, :, -1:], stored[:, :, :1])
             minibatch[encoder.memory_key] = torch.cat([first, stored[:, :, 1:]], 2)
         return minibatch
 

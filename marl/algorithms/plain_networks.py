@@ -1,6 +1,7 @@
-"""Stacks the plain modules that a user's algorithm gives its `Learner`, so that every seed has its own."""
+"""Stacks the plain modules that an algorithm gives its `Learner`, so that every seed has its own."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,62 +10,62 @@ from torch.utils._pytree import tree_map_only
 
 from marl.algorithms.base import Algorithm, Learner
 from marl.errors import UserError
-from marl.nets.modules import MemberMap, tensors_of
+from marl.nets.modules import members_in
 from marl.nets.plain_rnns import use_plain_rnns
 from marl.nets.policy import Policy
+from marl.nets.stacking import Stacker, tensors_of
 from marl.nets.views import policy_for_seed
 from marl.randomness import Random, global_seed
 
 
 def stacked_learner(algo: Algorithm, algos: Sequence[Algorithm], rng: Random, policy: Policy, num_envs: int) -> Learner:
-    """`algo.make_learner`, where a network whose size does not follow the number of seeds is taken for one seed's.
+    """Call `algo.make_learner`, and stack the networks whose size does not follow the number of seeds.
 
     Args:
         algos: each seed's own settings.
     """
-    if type(algo).make_learner.__module__.startswith("marl."):
-        return algo.make_learner(rng, policy, num_envs)
-    seeds, keys = rng.fork("torch").seeds(), rng.keys
+    seeds = rng.fork("torch").seeds()
 
-    def make(own: Algorithm, stream: Random, players: Policy, seed: int) -> Learner:
+    def make(settings: Algorithm, stream: Random, players: Policy, seed: int) -> Learner:
         with global_seed(seed, rng.device):
-            learner = own.make_learner(stream, players, num_envs)
+            learner = settings.make_learner(stream, players, num_envs)
         for name, network in learner.networks.items():
             if name != "actor":
                 network.to(rng.device)
         return learner
 
+    @functools.cache
+    def alone(i: int) -> nn.Module:
+        return make(algos[i], Random(rng.keys[i : i + 1]), policy_for_seed(policy, i), seeds[i]).networks
+
     learner = make(algo, rng, policy, seeds[0])
-    owners = (module for module in learner.networks.modules() if next(module.parameters(False), None) is not None)
-    if len(rng) > 1 and any(not type(module).__module__.startswith("marl.") for module in owners):
-        alone = [
-            make(own, Random(keys[i : i + 1]), policy_for_seed(policy, i), seed).networks
-            for i, (own, seed) in enumerate(zip(algos, seeds, strict=True))
-        ]
-        _stack_plain_parts("networks", learner.networks, alone)
+    for name, network in learner.networks.items():
+        if len(rng) > 1 and name != "actor" and set(network.parameters()) - members_in(network).keys():
+            _stack_plain_parts(name, network, alone, len(rng))
     return learner
 
 
-def _stack_plain_parts(place: str, module: nn.Module, alone: Sequence[nn.Module]) -> None:
-    shapes = {name: x.shape for name, x in alone[0].named_parameters()}
+def _stack_plain_parts(path: str, module: nn.Module, alone: Callable[[int], nn.Module], stack: int) -> None:
+    """Stack those parts of the module at `path` that are no larger than in `alone(0)`, the first seed's networks."""
+    shapes = {name: x.shape for name, x in alone(0).get_submodule(path).named_parameters()}
     plain = {name for name, x in module.named_parameters() if x.shape == shapes.get(name)}
     if plain and plain == shapes.keys() and type(module).forward is not nn.Module.forward:
-        return _stack(place, module, alone)
+        return _stack(f"networks.{path}", module, [alone(i).get_submodule(path) for i in range(stack)])
     if loose := [name for name in plain if "." not in name]:
         raise UserError(
-            f"All seeds would share {place}.{loose[0]}. Put it in a module whose forward takes a batch, or give it a "
-            "first dimension of len(rng), one row for each seed."
+            f"All seeds would share networks.{path}.{loose[0]}. Put it in a module whose forward takes a batch, or "
+            "give it a first dimension of len(rng), one row for each seed."
         )
     for name, child in module.named_children() if plain else ():
-        _stack_plain_parts(f"{place}.{name}", child, [own.get_submodule(name) for own in alone])
+        _stack_plain_parts(f"{path}.{name}", child, alone, stack)
 
 
 def _stack(place: str, module: nn.Module, alone: Sequence[nn.Module]) -> None:
-    """In place, because the loss holds the module, and perhaps its parameters."""
-    template, stack, each = use_plain_rnns(alone[0]), len(alone), MemberMap(place)
-    members = [tensors_of(own) for own in alone]
+    """Give a module the weights of all seeds in place, because the loss holds it, and perhaps its parameters."""
+    first, stack, stacker = use_plain_rnns(alone[0]), len(alone), Stacker(place)
+    members = [tensors_of(member) for member in alone]
     for name, tensor in tensors_of(module).items():
-        tensor.data = torch.cat(torch.atleast_1d([own[name].detach() for own in members]))
+        tensor.data = torch.cat(torch.atleast_1d([member[name].detach() for member in members]))
 
     def split(x: Tensor) -> Tensor:
         if x.shape[:1] != (stack,):
@@ -75,9 +76,8 @@ def _stack(place: str, module: nn.Module, alone: Sequence[nn.Module]) -> None:
         return x.unsqueeze(1)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        weights = {name: x.view(stack, *members[0][name].shape) for name, x in tensors_of(module).items()}
-        inputs = tree_map_only(Tensor, split, (args, kwargs))
-        result = each(lambda *own: torch.func.functional_call(template, *own), weights, *inputs)
+        tensors = {name: (x, members[0][name].shape) for name, x in tensors_of(module).items()}
+        result = stacker.run(first, tensors, *tree_map_only(Tensor, split, (args, kwargs)))
         return tree_map_only(Tensor, lambda x: x.squeeze(1) if x.ndim > 1 else x, result)
 
     module.forward = forward

@@ -16,13 +16,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import Learner, Problem
+from marl.algorithms.base import Learner, PolicyGradient, Problem
 from marl.algorithms.batches import agent_mean, at, for_each_seed, spread, take, turns_of
-from marl.algorithms.policy_gradient import PolicyGradient
 from marl.errors import UserError
-from marl.nets.critics import CentralCritic, Critic, LocalCritics
-from marl.nets.normalisers import RunningMoments
-from marl.nets.own_critic import make_critic
+from marl.nets.critics import Critic, View
+from marl.nets.layers import RunningMoments
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.settings import Fraction, Steps, in_effect
@@ -38,7 +36,7 @@ class MAPPO(PolicyGradient):
     normalise_values: bool = True
     """Whether the critic predicts returns standardised by running statistics."""
 
-    critic: ClassVar[type[CentralCritic | LocalCritics]] = CentralCritic
+    critic: ClassVar[View] = "central"
     schedulable = (*PolicyGradient.schedulable, "clip", "gae_lambda")
 
     def idle_keys(self, problem: Problem) -> dict[str, str]:
@@ -67,7 +65,7 @@ class MAPPO(PolicyGradient):
 class IPPO(MAPPO):
     """PPO with critics that see only their own agent's observation."""
 
-    critic = LocalCritics
+    critic = "local"
     independent = True
 
 
@@ -108,9 +106,9 @@ class PPOLoss(LossModule):
         log_probs, entropies, length = [], [], minibatch.shape[2]
         for actor in self.policy.actors:
             steps = turns_of(self.policy, actor.group)
-            own = at(minibatch.select(actor.group.name, "is_init"), steps)
-            distribution = actor(own)
-            log_probs.append(spread(distribution.log_prob(own), steps, length))
+            turn = at(minibatch.select(actor.group.name, "is_init"), steps)
+            distribution = actor(turn)
+            log_probs.append(spread(distribution.log_prob(turn), steps, length))
             entropies.append(spread(distribution.entropy, steps, length))
         return torch.cat(log_probs, -1), torch.cat(entropies, -1)
 
@@ -126,7 +124,7 @@ class PPOLearner(Learner):
     draws_at_once = True
 
     def __init__(self, algo: MAPPO, rng: Random, policy: Policy, num_envs: int) -> None:
-        self.critic = make_critic(algo.critic, rng.fork("critic"), policy, with_actions=False)
+        self.critic = Critic(rng.fork("critic"), policy, algo.critic, with_actions=False)
         self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, decay=0.95)
         loss = PPOLoss(policy, self.critic, algo)
         super().__init__(algo, policy, loss, {"critic": self.critic, "returns": self.returns})
@@ -176,7 +174,9 @@ class PPOLearner(Learner):
 
     def _estimates(self, batch: TensorDictBase) -> dict[str, Tensor]:
         algo, contract, critic = self.algo, self.contract, self.critic
-        value, following = (self.returns.denormalise(critic(own(batch))) for own in (critic.encode, critic.encode_next))
+        value, following = (
+            self.returns.denormalise(critic(encode(batch))) for encode in (critic.encode, critic.encode_next)
+        )
         terminated, active = contract.terminated(batch), contract.team(batch, "active")
         td_error = contract.team(batch["next"], "reward") + algo.gamma * following * ~terminated - value
         advantage = discounted_sums(td_error, algo.gamma * algo.gae_lambda * ~(terminated | batch["next", "done"]))

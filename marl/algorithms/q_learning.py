@@ -20,7 +20,7 @@ from torchrl.objectives import DQNLoss, LossModule, QMixerLoss
 from marl.algorithms.base import NEEDS_TARGETS, Learner, Problem, require_team_rewards
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
-from marl.nets.critics import LocalCritics
+from marl.nets.critics import Critic
 from marl.nets.distributions import CategoricalDistribution
 from marl.nets.mixers import MonotonicMixer, SharedMixer, SumMixer
 from marl.nets.models import Width
@@ -175,7 +175,7 @@ class IQLLoss(_ValueLoss):
         super().__init__(algo, policy)
         contract = policy.contract
         self.waiting: Any = nn.ModuleList(
-            LocalCritics(rng.fork("waiting"), policy, with_actions=False) for _ in range(contract.waits)
+            Critic(rng.fork("waiting"), policy, "local", with_actions=False) for _ in range(contract.waits)
         )
         self.target_waiting = target_of(self.waiting)
         network = TensorDictModule(_best, in_keys=["action_value"], out_keys=["chosen_action_value"])

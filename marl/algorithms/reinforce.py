@@ -10,19 +10,22 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from marl.algorithms.base import NEEDS_LATER_STEPS, Learner, Problem
-from marl.algorithms.baselines import LearnedValue, MovingAverage, mean_of_others
+from marl.algorithms.base import NEEDS_LATER_STEPS, Learner, PolicyGradient, Problem
 from marl.algorithms.batches import agent_mean, at, follows_on, restored, turns_of
-from marl.algorithms.policy_gradient import PolicyGradient
 from marl.errors import UserError
+from marl.nets.critics import Critic
+from marl.nets.layers import RunningMoments
+from marl.nets.pointer import repeated_instances
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.settings import BadSetting
 from marl.specs.contract import Contract
 
+DECAY = 0.9
+"""How much of its weight the past keeps at each update of a running mean."""
 _EARLIER = "earlier rollout"
 """In a minibatch, the rollout before it. It is nested, so that auxiliary losses see each step once."""
 
@@ -164,8 +167,8 @@ class ReinforceLearner(Learner):
         advantage = returns - self._baseline(minibatch, returns, finishes)
         sizes = [group.n_agents for group in contract.groups]
         shares = zip(contract.groups, advantage.split(sizes, -1), counts.split(sizes, -1), strict=True)
-        for group, own, counted in shares:
-            minibatch[group.name].update({"advantage": own, "counts": counted})
+        for group, share, counted in shares:
+            minibatch[group.name].update({"advantage": share, "counts": counted})
         # One-step episodes need no cutting, which would part the envs that share an encoding.
         return minibatch if contract.one_step and self.algo.repeats > 1 else self.sequences(minibatch)
 
@@ -200,6 +203,46 @@ def returns_to_go(reward: Tensor, done: Tensor, gamma: float) -> Tensor:
     return torch.stack(returns, 2)
 
 
+def mean_of_others(returns: Tensor, known: Tensor, size: int) -> Tensor:
+    """Return for each env the mean of the `known` returns of the others in its run of `size` envs."""
+    kept, known = (returns * known).unflatten(1, (-1, size)), known.long().unflatten(1, (-1, size))
+    others = (known.sum(2, keepdim=True) - known).clamp_min(1)
+    return ((kept.sum(2, keepdim=True) - kept) / others).flatten(1, 2)
+
+
+class MovingAverage(nn.Module):
+    """A baseline: the moving average of each agent's mean return in the batches so far."""
+
+    def __init__(self, rng: Random, policy: Policy) -> None:
+        super().__init__()
+        self.means = RunningMoments(len(rng), policy.contract.n_agents, rng.device, DECAY)
+
+    def update(self, returns: Tensor, counts: Tensor) -> None:
+        self.means.update(agent_mean(returns, counts).unsqueeze(1))
+
+    def forward(self) -> Tensor:
+        return self.means.mean[:, None, None]
+
+
+class LearnedValue(nn.Module):
+    """A baseline: a central critic, which learns standardised returns."""
+
+    def __init__(self, rng: Random, policy: Policy) -> None:
+        super().__init__()
+        self.critic = Critic(rng.fork("critic"), policy, "central", with_actions=False)
+        self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, DECAY)
+
+    @torch.no_grad()
+    def forward(self, batch: TensorDictBase, returns: Tensor) -> Tensor:
+        """Also gives the batch the `value_target` that `loss` needs."""
+        batch["value_target"] = self.returns.normalise(returns)
+        return self.returns.denormalise(self.critic(self.critic.encode(batch)))
+
+    def loss(self, minibatch: TensorDictBase, counts: Tensor) -> Tensor:
+        error = self.critic(self.critic.encode(minibatch)) - minibatch["value_target"]
+        return agent_mean(error.square(), counts).mean(1)
+
+
 class ReinforceLoss(LossModule):
     """Each group of a minibatch holds its `advantage`, and `counts` for the steps to learn from."""
 
@@ -214,15 +257,16 @@ class ReinforceLoss(LossModule):
         losses, bonuses, entropies = [], [], []
         for actor in self.policy.actors:
             group = actor.group
-            own = at(minibatch.select(group.name, "is_init"), turns_of(self.policy, group))
-            joint, counts = actor(own, algo.repeats if contract.one_step else 1), own[group.name, "counts"]
+            turn = at(minibatch.select(group.name, "is_init"), turns_of(self.policy, group))
+            with repeated_instances(algo.repeats if contract.one_step else 1):
+                joint, counts = actor(turn), turn[group.name, "counts"]
             taught = algo.supervised_listener and group.answer
             rest = joint.without(group.answer) if taught else joint
-            loss = bonus = torch.zeros_like(own[group.name, "advantage"])
+            loss = bonus = torch.zeros_like(turn[group.name, "advantage"])
             if rest.heads:
-                loss, bonus = -rest.log_prob(own) * own[group.name, "advantage"], rest.entropy
+                loss, bonus = -rest.log_prob(turn) * turn[group.name, "advantage"], rest.entropy
             if taught:
-                log_prob, known = joint.answer_log_prob(group, own)
+                log_prob, known = joint.answer_log_prob(group, turn)
                 loss = loss - torch.where(known, log_prob, 0)
             losses.append(agent_mean(loss, counts))
             bonuses.append(agent_mean(bonus, counts))

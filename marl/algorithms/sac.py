@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean
 from marl.algorithms.ddpg import ActorCritic, ActorCriticLoss
-from marl.nets.critics import LocalCritics
 from marl.nets.distributions import CategoricalDistribution, CompositeDistribution
 from marl.nets.policy import Policy
 from marl.randomness import Random
@@ -48,7 +47,7 @@ class MASAC(ActorCritic):
 class ISAC(MASAC):
     """SAC with critics that see only their own agent's observation and action."""
 
-    critic = LocalCritics
+    critic = "local"
     independent = True
 
 

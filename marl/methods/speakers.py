@@ -11,6 +11,8 @@ from marl.layers import Linear, RNNCell, TransformerLayer
 class MLPSpeaker(nn.Module):
     """The context holds the logits of every position, whatever was said before."""
 
+    context_is_logits = True
+
     def __init__(self, action: Categorical) -> None:
         super().__init__()
         self.vocab_size = action.n

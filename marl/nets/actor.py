@@ -1,8 +1,11 @@
 """The network of one group: encoder, hidden layers and a head for each action."""
 
+import functools
 import math
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
@@ -17,14 +20,16 @@ from marl.nets.distributions import (
     make_head,
 )
 from marl.nets.encoders import BaseEncoder, Batch, Encoder, VectorEncoder, activity
-from marl.nets.messages import AutoregressiveDistribution, Speaker, speaker_for
-from marl.nets.models import ModelConfig
+from marl.nets.messages import AutoregressiveDistribution, NextSymbol, context_is_logits, speaker_for
+from marl.nets.models import ModelConfig, TeamModel
+from marl.nets.networks import Network, NetworkEncoder, spec_of
 from marl.nets.pointer import ItemEncoder
 from marl.nets.stacking import MLP, Linear, fold, unfold
+from marl.nets.team import GatedDistribution, TeamEncoder
 from marl.randomness import Random
 from marl.specs.blocks import candidates_of, pooled
 from marl.specs.contract import Action, Group
-from marl.specs.spaces import Data, Key, Space
+from marl.specs.spaces import Data, Key, Space, dotted, unnest
 
 
 class BaseActor(nn.Module):
@@ -51,16 +56,16 @@ class BaseActor(nn.Module):
         self.exploration: Tensor | None = None
         self.noise_size = sum(action.space.components for action in group.actions)
 
-    def forward(self, batch: Batch, repeats: int = 1) -> CompositeDistribution:
-        """The distribution at every step of the sequences `[stack, env, time]`."""
-        return self.distribution(self.encoder(batch), batch, repeats)
+    def forward(self, batch: Batch) -> CompositeDistribution:
+        """Return the distribution at every step of the sequences `[stack, env, time]`."""
+        return self.distribution(self.encoder(batch), batch)
 
     def next_distribution(self, batch: TensorDictBase) -> CompositeDistribution:
-        """The distribution at each step's next observation."""
+        """Return the distribution at each step's next observation."""
         return self.distribution(self.encoder.encode_next(batch), batch["next"])
 
-    def distribution(self, features: Any, data: Batch, repeats: int = 1) -> CompositeDistribution:
-        """From the encoder's features. With `repeats`, each run of so many envs has the same observations."""
+    def distribution(self, features: Any, data: Batch) -> CompositeDistribution:
+        """Return the distribution over the actions, given the encoder's features."""
         raise NotImplementedError
 
     def carry(self, data: Data, noise: Tensor) -> Data:
@@ -68,78 +73,114 @@ class BaseActor(nn.Module):
         raise NotImplementedError
 
     def update_normaliser(self, batch: Batch) -> None:
-        """For statistics that the encoder does not keep."""
+        """Update the running statistics that the encoder does not keep."""
 
 
 class Actor(BaseActor):
-    """The built-in actor: an encoder, hidden layers, and an output for each action.
+    """An encoder, hidden layers and a head for each action. The module of `model.network` replaces the first two.
 
-    If the group observes `candidates`, `[n, ...]`, an action with one choice among `n` points at them.
+    If the group observes `candidates`, `[n, ...]`, an action with one choice among `n` points at them. It scores each
+    candidate by the dot product of its code with a query, so their order does not matter. A speaker, and an action that
+    picks several `items`, have networks of their own, to which the hidden layers give a context.
 
-    It scores each candidate by the dot product of its code with a query, so their order does not matter. An action
-    that picks several `items` has a network of its own, to which the hidden layers give a context.
+    The noise has a number for each component of an action, then one for dropping a team's messages and one for a gate.
+
+    Attributes:
+        points: for each action, whether it points at the candidates.
     """
 
-    encoder: Encoder
-    encoder_class: ClassVar[Any] = Encoder
+    encoder: Encoder | NetworkEncoder
 
     def __init__(self, rng: Random, group: Group, model: ModelConfig, style: Style) -> None:
         super().__init__(group, model, style)
-        candidates = candidates_of(group)
-        self.points = [
-            model.encoder is None and not action.space.message and _can_point(action, candidates_of(pooled(group)))
-            for action in group.actions
-        ]
+        self.points = [model.network is None and _can_point(action, group, model) for action in group.actions]
+        self._pickers: list[ItemEncoder | None] = []
+        if model.network is None:
+            self._add_layers(rng)
+        else:
+            self._add_network(rng)
+        if isinstance(team := self.encoder, TeamEncoder):
+            self.talks, self._drop_column = group.n_agents > 1, self.noise_size
+            self.carried = (team.drop_key,) if team.drops else ()
+            self.recorded = (team.gate_key,) if team.gated else ()
+            self.noise_size += len(self.carried) + len(self.recorded)
+
+    def _add_layers(self, rng: Random) -> None:
+        group, model = self.group, self.model
         if group.block > 1 and not any(self.points):
             raise UserError(
                 f"The envs share the candidates of '{group.name}', which needs the pointer head: one choice among all "
                 f"of them, and no model.encoder. Use groups.{group.name}.network, or other task.distractors."
             )
-        # The query needs no view of the candidates, unless there is nothing else to see.
-        others = [space for space in group.observations if space is not candidates]
-        observed = others if all(self.points) and others and not self.encoder_class.sees_group else group.observations
-        among = group.actions[0].among
-        passes_on = (model.cell and group.memory) or self.encoder_class.sees_group
-        if among and len(group.actions) == 1 and model.encoder is None and not passes_on:
-            observed = [space for space in observed if space not in (among.items, among.present)] or [activity(group)]
-        self.encoder = self.encoder_class(rng, [(observed, group.n_agents)], model, (group.name, "memory"), group)
-        members, copies = self.encoder.rng, self.encoder.copies
-        self._speakers = [speaker_for(members, action.space, model) for action in group.actions]
+        kind: Any = TeamEncoder if isinstance(model, TeamModel) else Encoder
+        self.encoder = encoder = kind(rng, [(self._encoded(), group.n_agents)], model, (group.name, "memory"), group)
+        members, copies = encoder.rng, encoder.copies
+        self._speakers = [speaker_for(members, action.space, model, copies) for action in group.actions]
         self.speakers = nn.ModuleList(filter(None, self._speakers))
         self._pickers = [ItemEncoder(members, a, model, copies) if a.among else None for a in group.actions]
         self.pickers = nn.ModuleList(filter(None, self._pickers))
-        self._sizes = [
-            speaker.context_size
-            if speaker
-            else model.embedding
-            if points or action.among
-            else head_size(action.space, style)
-            for action, points, speaker in zip(group.actions, self.points, self._speakers, strict=True)
-        ]
-        # Small first outputs make the first policy close to uniform. A speaker's context is not yet an output.
-        gain = 1.0 if (self.speakers and model.speaker != "mlp") or self.pickers else 0.1
-        self.body = MLP(members, (self.encoder.n_out, *model.hidden, sum(self._sizes)), model.activation, gain)
-        if candidates is not None and any(self.points):
+        self._sizes = []
+        for action, points, speaker in zip(group.actions, self.points, self._speakers, strict=True):
+            size = model.embedding if points or action.among else head_size(action.space, self.style)
+            self._sizes.append(speaker.context_size if speaker else size)
+        # Small first outputs make the first policy close to uniform. A context is not yet an output.
+        gain = 1.0 if (self.speakers and not context_is_logits(model)) or self.pickers else 0.1
+        self.body = MLP(members, (encoder.n_out, *model.hidden, sum(self._sizes)), model.activation, gain)
+        if (candidates := candidates_of(group)) is not None and any(self.points):
             self.candidates = VectorEncoder(members, candidates, model, keep=1)
             # One layer is enough: a second, linear one would only repeat the last layer of the query.
             self.candidate_code = Linear(members, self.candidates.n_out, model.embedding)
 
-    def distribution(self, features: Tensor, data: Batch, repeats: int = 1) -> CompositeDistribution:
+    def _encoded(self) -> list[Space]:
+        """Return the observations that the encoder needs. A head encodes its candidates or items itself."""
+        group, model = self.group, self.model
+        spaces, among = list(group.observations), group.actions[0].among
+        if isinstance(model, TeamModel):
+            return spaces
+        if all(self.points):
+            return [space for space in spaces if space is not candidates_of(group)] or spaces
+        if among and len(group.actions) == 1 and model.encoder is None and not (model.cell and group.memory):
+            return [space for space in spaces if space not in (among.items, among.present)] or [activity(group)]
+        return spaces
+
+    def _add_network(self, rng: Random) -> None:
+        group, model = self.group, self.model
+        key, spaces = f"groups.{group.name}.network", [action.space for action in group.actions]
+        if any(action.among for action in group.actions):
+            raise UserError(f"{key} cannot make picks, which need the pointer network. Use model.encoder instead.")
+        examples = {}
+        if len(spaces) == 1 and spaces[0].kind == "category" and len(spaces[0].shape) == len(set(spaces[0].sizes)) == 1:
+            examples["previous"] = lambda *lead: torch.zeros(*lead, spaces[0].n)
+        specs = {"action": spec_of(spaces)}
+        self.encoder = NetworkEncoder(rng, key, model.network, group, model, (group.name, "memory"), specs, examples)
+        self.spreads = nn.ParameterDict()
+        """For a network that gives only the mean of a continuous action."""
+        gaussian = [space for space in spaces if not space.discrete and self.style == "stochastic"]
+        for space in sorted(gaussian, key=lambda space: "_".join(space.key)):
+            shape = len(rng), self.encoder.copies, space.components
+            self.spreads["_".join(space.key)] = torch.zeros(shape, device=rng.device)
+
+    def distribution(self, features: Any, data: Batch) -> CompositeDistribution:
+        if isinstance(self.encoder, NetworkEncoder):
+            return self._from_outputs(self.encoder.network, features, data)
+        features, gate = features if isinstance(self.encoder, TeamEncoder) else (features, None)
         outputs = self.body(features).split(self._sizes, -1)
         heads: list[Head] = []
-        copies = self.encoder.copies
         parts = zip(self.group.actions, self.points, self._speakers, self._pickers, outputs, strict=True)
         for action, points, speaker, picker, raw in parts:
             if picker:
-                heads.append(picker(raw, data, repeats))
-                continue
-            if speaker:
-                heads.append(self._message(action, speaker, raw, data))
-                continue
-            if points:
-                raw = self._match(raw, self.candidates(self._candidates(data)))
-            heads.append(make_head(action, unfold(raw, copies), data, self.style))
-        return CompositeDistribution(heads)
+                heads.append(picker(raw, data))
+            elif speaker:
+                heads.append(self._spelt(action, functools.partial(speaker.next_symbol, raw), data, speaker.quantises))
+            else:
+                raw = self._match(raw, self.candidates(self._candidates(data))) if points else raw
+                heads.append(make_head(action, unfold(raw, self.encoder.copies), data, self.style))
+        actions = CompositeDistribution(heads)
+        return actions if gate is None else GatedDistribution(actions, gate)
+
+    def carry(self, data: Data, noise: Tensor) -> Data:
+        """Draw a whole number for each receiver, from which follow the messages of its team that it misses."""
+        return {self.carried[0]: (noise[..., self._drop_column, None] * 2**23).floor()}
 
     def update_normaliser(self, batch: Batch) -> None:
         for picker in filter(None, self._pickers):
@@ -147,16 +188,34 @@ class Actor(BaseActor):
         if any(self.points):
             self.candidates.update_normaliser(self._candidates(batch))
 
-    def _message(self, action: Action, speaker: Speaker, context: Tensor, data: Batch) -> Head:
-        space, copies = action.space, self.encoder.copies
+    def _from_outputs(self, network: Network, features: Any, data: Batch) -> CompositeDistribution:
+        active = data[self.group.name, "active"]
+        if "previous" in network.takes:
+            next_symbol = functools.partial(network.next_symbol, network.to_rows(features, active), active)
+            return CompositeDistribution([self._spelt(self.group.actions[0], next_symbol, data)])
+        outputs: Data = unnest(features, ()) if isinstance(features, Mapping) else {("action",): features}
+        heads = []
+        for action in self.group.actions:
+            raw = network.take_output(action.space, outputs, active)
+            raw = raw.flatten(-2) if action.space.discrete else self._continuous(action.space, raw)
+            heads.append(make_head(action, raw, data, self.style))
+        return CompositeDistribution(heads, {dotted(key): x for key, x in outputs.items()})
 
-        def next_symbol(previous: Tensor, carry: Any, position: int) -> tuple[Any, ...]:
-            logits, carry, loss = speaker.next_symbol(context, fold(previous, copies), carry, position)
-            return unfold(logits, copies), carry, *([] if loss is None else [unfold(loss, copies)])
+    def _continuous(self, space: Space, raw: Tensor) -> Tensor:
+        if self.style != "stochastic":
+            return raw[..., 0]
+        if raw.shape[-1] == 2:
+            return raw.mT.flatten(-2)
+        spread = self.spreads["_".join(space.key)]
+        spread = spread.view(len(spread), *[1] * (raw.ndim - 4), *spread.shape[1:])
+        return torch.cat([raw[..., 0], spread.expand(raw.shape[:-1])], -1)
 
-        active, recorded = unfold(context, copies)[..., 0], data.get(space.key, None)
-        kind = QuantisedSymbols if speaker.quantises else choice_kind(space, self.style)
-        return AutoregressiveDistribution(space, next_symbol, active, action.legal(data), recorded, kind)
+    def _spelt(self, action: Action, next_symbol: NextSymbol, data: Batch, quantised: bool = False) -> Head:
+        space, active = action.space, data[self.group.name, "active"]
+        kind = QuantisedSymbols if quantised else choice_kind(space, self.style)
+        return AutoregressiveDistribution(
+            space, next_symbol, active, action.legal(data), data.get(space.key, None), kind
+        )
 
     def _candidates(self, data: Batch) -> Tensor:
         space = self.candidates.spaces[0]
@@ -173,6 +232,8 @@ class Actor(BaseActor):
         return (queries @ keys.mT).movedim(-2, 2).flatten(1, 2)
 
 
-def _can_point(action: Action, candidates: Space | None) -> bool:
-    space = action.space
-    return candidates is not None and space.discrete and not action.among and space.sizes == candidates.choice_shape[:1]
+def _can_point(action: Action, group: Group, model: ModelConfig) -> bool:
+    space, candidates = action.space, candidates_of(pooled(group))
+    if candidates is None or model.encoder is not None or action.among or space.message:
+        return False
+    return space.discrete and space.sizes == candidates.choice_shape[:1]

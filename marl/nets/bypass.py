@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from marl.nets.own_networks import nested
+from marl.nets.encoders import nested
 from marl.nets.sending import Unrolled
 from marl.randomness import Random
 from marl.specs.contract import Group
@@ -140,7 +140,7 @@ def _situations(unrolled: Unrolled, group: Group, state_size: int) -> tuple[_Sit
         _Situation(
             codes[i],
             states[i],
-            nested(group.observations, [x[i] for x in observations], 2),
+            nested(group.observations, [x[i] for x in observations]),
             active[i],
             list(messages[i]),
             reaches,

@@ -287,6 +287,11 @@ class SquashedGaussian(DeterministicDistribution):
         return terms.sum(-1)
 
 
+def spread_for(scale: Tensor) -> Tensor:
+    """Return the output that gives a `SquashedGaussian` this deviation, or the nearest one in its range."""
+    return ((scale.clamp_min(1e-30).log() + 5) / 6).clamp(1e-4, 1 - 1e-4).logit() - 1.1
+
+
 @functools.cache
 def _quadrature(device: torch.device) -> tuple[Tensor, Tensor]:
     nodes, weights = (torch.tensor(x, dtype=torch.float32, device=device) for x in _QUADRATURE)

@@ -1,7 +1,6 @@
 """Encodes each observation according to its spec, concatenates the results, and adds an RNN if the model has one."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -9,15 +8,14 @@ from typing import Any, TypeAlias
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from marl.errors import UserError
+from marl.nets.layers import RNNCell, RunningMoments
 from marl.nets.models import GRU, ModelConfig
-from marl.nets.modules import PROBE_ROWS, Replicas, Stacked, name_of, require_constructor
-from marl.nets.normalisers import RunningMoments
-from marl.nets.rnn import RNNCell
+from marl.nets.modules import PROBE_ROWS, Stacked, require_constructor
 from marl.nets.stacking import MLP, Linear, fold, unfold
 from marl.randomness import Random
-from marl.settings import parameters_of
 from marl.specs.contract import Group
 from marl.specs.spaces import Data, Key, Space, dotted, nest, one_hot
 
@@ -97,11 +95,20 @@ def white(image: Space) -> float:
     return max(image.high) if image.discrete and image.bounded else 1.0
 
 
-class ImageEncoder(LeafEncoder):
-    """The CNN of Mnih et al. 2015, with smaller kernels below 36 pixels. Channels may come first or last.
+class CNN(nn.Sequential):
+    """The convolutions of Mnih et al. 2015, with smaller kernels below 36 pixels. `shape` has the channels first."""
 
-    The frames of a stack become further channels.
-    """
+    vmap = False  # It would make each convolution a slower, grouped one.
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        layers = [(shape[0], 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)]
+        if min(shape[1:]) < 36:
+            layers = [(shape[0], 16, 3, 1, 1), (16, 32, 3, 2, 1)]
+        super().__init__(*(part for layer in layers for part in (nn.Conv2d(*layer), nn.ReLU())))
+
+
+class ImageEncoder(LeafEncoder):
+    """A CNN and a linear layer. Channels may come first or last, and the frames of a stack become further channels."""
 
     label = "cnn"
 
@@ -110,23 +117,13 @@ class ImageEncoder(LeafEncoder):
         self.spaces = (space,)
         self._channels_last = channels_last(space)
         self._scale = 1 / white(space)
-        example = self._rows(torch.zeros(1, 1, *space.shape))[0]
-        channels, *size = example.shape[1:]
-        layers = (
-            [(channels, 32, 8, 4, 0), (32, 64, 4, 2, 0), (64, 64, 3, 1, 0)]
-            if min(size) >= 36
-            else [(channels, 16, 3, 1, 1), (16, 32, 3, 2, 1)]
-        )
-        self.convolutions = Replicas(
-            rng,
-            lambda: nn.Sequential(*(part for layer in layers for part in (nn.Conv2d(*layer), nn.ReLU()))),
-            example,
-        )
+        rows = self._rows(torch.zeros(1, PROBE_ROWS, *space.shape))[0]
+        self.convolutions = Stacked(rng, CNN, {"shape": rows.shape[1:]}, lambda _: (rows, {}), numbered=True)
         self.n_out = model.embedding
-        self.output = Linear(rng, self.convolutions.n_out, self.n_out)
+        self.output = Linear(rng, self.convolutions.n_features(), self.n_out)
 
     def forward(self, value: Tensor) -> Tensor:
-        code = self.output.rows(self.convolutions(self._rows(value)))
+        code = self.output.rows(self.convolutions(self._rows(value)).flatten(2))
         return code.relu().view(*value.shape[: -len(self.spaces[0].shape)], -1)
 
     def _rows(self, value: Tensor) -> Tensor:
@@ -172,35 +169,61 @@ def without_padding(rows: Tensor, present: Tensor) -> Tensor:
     return torch.where(real, rows, rows.take_along_dim(real.float().argmax(-2, keepdim=True), -2))
 
 
-class CustomEncoder(LeafEncoder):
-    """The user's module, on a group's whole observation: `[row, *shape]`, or a dict of such."""
+def nested(spaces: Sequence[Space], leaves: Sequence[Any], skip: int = 2) -> Any:
+    """Arrange the leaves as a tensor or a dict, by their keys without the first `skip` parts."""
+    return nest({("all", *space.key[skip:]): leaf for space, leaf in zip(spaces, leaves, strict=True)})["all"]
 
-    def __init__(self, rng: Random, spaces: Sequence[Space], model: ModelConfig) -> None:
+
+class Observations(LeafEncoder):
+    """Prepares entries of a batch for a plain module: messages one-hot, and numbers normalised if the model says so.
+
+    Args:
+        skip: how many leading parts of the keys are left out.
+        copies: how many sets of statistics each row of `rng` has, one for each unshared agent.
+    """
+
+    def __init__(
+        self, rng: Random, spaces: Sequence[Space], model: ModelConfig, skip: int = 2, copies: int = 1
+    ) -> None:
         super().__init__()
-        self.spaces = tuple(spaces)
+        self.spaces, self._skip, self._copies, rng = tuple(spaces), skip, copies, rng.split(copies)
         real = [i for i, space in enumerate(spaces) if model.normalise and space.kind == "real"]
         self.normalisers: Any = nn.ModuleDict({str(i): VectorEncoder(rng, spaces[i], model) for i in real})
-        build = model.encoder
-        require_constructor("model.encoder", build, ["shape"])
-        self.label = name_of(build)
-        if "shape" in parameters_of(build):
-            build = functools.partial(build, shape=self._nest([space.shape for space in spaces]))
-        self.module = Replicas(rng, build, self._nest([space.example(PROBE_ROWS) for space in spaces]), vectorised=True)
-        self.n_out = self.module.n_out
 
-    def forward(self, *values: Tensor) -> Tensor:
-        lead = values[0].shape[: values[0].ndim - len(self.spaces[0].shape)]
-        own = self.normalisers
-        scaled = [own[str(i)](x).view(x.shape).to(x.dtype) if str(i) in own else x for i, x in enumerate(values)]
-        rows = self._nest([value.flatten(1, len(lead) - 1) for value in scaled])
-        return self.module(rows).view(*lead, -1)
+    def forward(self, *values: Tensor) -> Any:
+        leaves = list(values)
+        for i, (space, x) in enumerate(zip(self.spaces, values, strict=True)):
+            if str(i) in self.normalisers:
+                scaled = self.normalisers[str(i)](fold(x, self._copies, len(space.shape)))
+                leaves[i] = unfold(scaled, self._copies).reshape(x.shape).to(x.dtype)
+        return self._arranged(leaves)
 
     def update_normaliser(self, *values: Tensor) -> None:
         for i, normaliser in self.normalisers.items():
-            normaliser.update_normaliser(values[int(i)])
+            normaliser.update_normaliser(fold(values[int(i)], self._copies, len(normaliser.spaces[0].shape)))
 
-    def _nest(self, leaves: Sequence[Any]) -> Any:
-        return nest({space.key[1:]: leaf for space, leaf in zip(self.spaces, leaves, strict=True)})["observation"]
+    def example(self, *lead: int) -> Any:
+        return self._arranged([space.example(*lead) for space in self.spaces])
+
+    def _arranged(self, values: Sequence[Tensor]) -> Any:
+        leaves = [message_symbols(s, x) if s.message else x for s, x in zip(self.spaces, values, strict=True)]
+        return nested(self.spaces, leaves, self._skip)
+
+
+class CustomEncoder(Observations):
+    """Runs the module of `model.encoder` on a group's whole observation: `[row, *shape]`, or a dict of such."""
+
+    def __init__(self, rng: Random, spaces: Sequence[Space], model: ModelConfig) -> None:
+        super().__init__(rng, spaces, model)
+        offered, rows = {"shape": nested(spaces, [space.shape for space in spaces])}, self.example(PROBE_ROWS)
+        require_constructor("model.encoder", model.encoder, offered)
+        self.module = Stacked(rng, model.encoder, offered, lambda _: (rows, {}), numbered=True)
+        self.label, self.n_out = self.module.label, self.module.n_features()
+
+    def forward(self, *values: Tensor) -> Tensor:
+        lead = values[0].shape[: values[0].ndim - len(self.spaces[0].shape)]
+        rows = tree_map(lambda x: x.flatten(1, len(lead) - 1), super().forward(*values))
+        return self.module(rows).reshape(*lead, -1).float()
 
 
 def message_symbols(space: Space, message: Tensor) -> Tensor:
@@ -233,7 +256,7 @@ class MessageEncoder(Stacked, LeafEncoder):
         offered["variable_length"] = space.message == "eos"
         require_constructor("model.listener", model.part("listener"), offered)
         super().__init__(rng, model.part("listener"), offered, lambda _: (one.symbols(one.example(PROBE_ROWS)), {}))
-        self.spaces, self.n_out = (space,), math.prod(space.shape[:-1]) * self.probe()[0].numel() // PROBE_ROWS
+        self.spaces, self.n_out = (space,), math.prod(space.shape[:-1]) * self.n_features()
         self.label = f"{model.listener} listener" if isinstance(model.listener, str) else self.label
 
     def forward(self, value: Tensor) -> Tensor:  # type: ignore[override]
@@ -252,7 +275,10 @@ def copies_of(group: Group, model: ModelConfig) -> int:
 
 
 class BaseEncoder(nn.Module):
-    """Computes features from a batch, and keeps its memory in that batch.
+    """Computes features from a batch, and keeps its memory in that batch. A subclass writes `step` and `_unroll`.
+
+    Args:
+        group: whose encoder it is, or None for one that sees everything, as if it were one agent.
 
     Attributes:
         memory_key: where a batch holds the memory that each step started from, `[..., agent, state_size]`.
@@ -262,25 +288,36 @@ class BaseEncoder(nn.Module):
 
     knows_agent = sees_group = False
 
-    def __init__(self, memory_key: Key, n_agents: int, copies: int, state_size: int = 0) -> None:
+    def __init__(self, memory_key: Key, group: Group | None, copies: int, state_size: int = 0) -> None:
         super().__init__()
-        self.memory_key, self.n_agents, self.copies, self.state_size = memory_key, n_agents, copies, state_size
+        self.memory_key, self.group, self.copies, self.state_size = memory_key, group, copies, state_size
+        self.n_agents = 1 if group is None else group.n_agents
+
+    def step(self, data: Batch) -> tuple[Any, Tensor | None]:
+        """Return the features of a step `[stack, ...]` from the memory that is stored with it, and the next memory."""
+        raise NotImplementedError
+
+    def _unroll(self, batch: Batch) -> tuple[Any, Tensor]:
+        raise NotImplementedError
+
+    def unroll(self, batch: Batch) -> tuple[Any, Any]:
+        """Return the features of the sequences `[stack, env, time]`, and the memory after each step if there is one."""
+        return self._unroll(batch) if self.state_size else self.step(batch)
 
     def forward(self, batch: Batch) -> Any:
-        """Features of the sequences `[stack, env, time]`."""
-        raise NotImplementedError
+        return self.unroll(batch)[0]
 
     def encode_next(self, batch: TensorDictBase) -> Any:
-        """Features of each step's next observation, as part of the same episode."""
-        raise NotImplementedError
+        """Return the features of each step's next observation, as part of the same episode."""
+        return self.step(self.next_steps(batch))[0]
 
-    def step(self, data: Data) -> tuple[Any, Tensor | None]:
-        """Features of one step `[stack, env]`, and the memory after it."""
-        raise NotImplementedError
-
-    def states(self, batch: Batch) -> Tensor:
-        """The memory after each step of the sequences."""
-        raise NotImplementedError
+    def next_steps(self, batch: TensorDictBase) -> TensorDictBase:
+        """Return `batch["next"]`, with the memory that those steps start from."""
+        after = batch["next"]
+        if not self.state_size:
+            return after
+        memory = self.unroll(batch)[1]
+        return after.copy().set(self.memory_key, memory if self.group is None else self.group.passed_on(memory, after))
 
     def update_normaliser(self, batch: Batch) -> None:
         raise NotImplementedError
@@ -290,7 +327,7 @@ class BaseEncoder(nn.Module):
         if start is None:
             start = batch["is_init"].new_zeros(*batch.shape[:2], self.n_agents, self.state_size, dtype=torch.float32)
         batch[self.memory_key] = start.unsqueeze(2).expand(*batch.shape, -1, -1)
-        after = self.states(batch)
+        after = self.unroll(batch)[1]
         batch[self.memory_key] = torch.cat([start.unsqueeze(2), after[:, :, :-1]], 2)
         return after[:, :, -1]
 
@@ -301,7 +338,7 @@ class Encoder(BaseEncoder):
     Args:
         rng: one row per seed.
         inputs: observations, each with the number of agents that have it; 0 for the global state.
-        group: whose encoder it is. With None, all inputs go into one vector, as if for an agent who sees all.
+        group: whose encoder it is. With None, all inputs go into one vector.
     """
 
     def __init__(
@@ -312,9 +349,8 @@ class Encoder(BaseEncoder):
         memory_key: Key,
         group: Group | None,
     ) -> None:
-        super().__init__(memory_key, *((1, 1) if group is None else (group.n_agents, copies_of(group, model))))
+        super().__init__(memory_key, group, 1 if group is None else copies_of(group, model))
         self.team = team = group is None
-        self._group = group
         self.rng = rng.split(self.copies)
         """One row per member, for the layers that follow this encoder."""
         leaves = [(leaf, n) for spaces, n in inputs if spaces for leaf in leaf_encoders_for(self.rng, spaces, model)]
@@ -323,34 +359,25 @@ class Encoder(BaseEncoder):
         self.n_out = sum(leaf.n_out * (max(n, 1) if team else 1) for leaf, n in leaves)
         self.knows_agent = with_id = model.agent_id and self.n_agents > 1
         self.register_buffer("ids", torch.eye(self.n_agents, device=rng.device) if with_id else None, persistent=False)
-        self.n_out += self.n_agents * with_id
+        if with_id:
+            self.n_out += self.n_agents
         self.memory: RNNCell | None = None
         if isinstance(model, GRU) and (group is None or group.memory):
             self.memory = RNNCell(self.rng, self.n_out, model.memory_size, str(model.cell))
             self.n_out, self.state_size = self.n_out + model.memory_size, self.memory.state_size
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = self._encode(batch)
-        return x if self.memory is None else self._with_memory(x, self._unroll(x, batch))
-
-    def encode_next(self, batch: TensorDictBase) -> Tensor:
-        x = self._encode(batch["next"])
-        if self.memory is None:
-            return x
-        state = self._unroll(self._encode(batch), batch)
-        if self._group is not None:
-            state = fold(self._group.passed_on(unfold(state, self.copies), batch["next"]), self.copies)
-        return self._with_memory(x, self.memory(x, state))
-
-    def step(self, data: Data) -> tuple[Tensor, Tensor | None]:
+    def step(self, data: Batch) -> tuple[Any, Tensor | None]:
         x = self._encode(data)
         if self.memory is None:
             return x, None
-        state = self.memory(x, fold(data[self.memory_key], self.copies))
-        return self._with_memory(x, state), unfold(state, self.copies)
+        return self._with_memory(x, self.memory(x, fold(data[self.memory_key], self.copies)))
 
-    def states(self, batch: Batch) -> Tensor:
-        return unfold(self._unroll(self._encode(batch), batch), self.copies)
+    def _unroll(self, batch: Batch) -> tuple[Any, Tensor]:
+        assert self.memory is not None
+        x, first = self._encode(batch), fold(batch[self.memory_key][:, :, 0], self.copies)
+        starts = batch["is_init",].unsqueeze(-1) if self.group is None else self.group.starts(batch)
+        starts = fold(starts.expand(-1, -1, -1, self.n_agents, -1), self.copies)
+        return self._with_memory(x, self.memory.unroll(x, first, starts))
 
     def update_normaliser(self, batch: Batch) -> None:
         for leaf, n_agents in self.leaves:
@@ -373,23 +400,17 @@ class Encoder(BaseEncoder):
             parts.append(fold(self.ids.expand(stack // self.copies, *lead, -1, -1), self.copies))
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def _unroll(self, x: Tensor, batch: Batch) -> Tensor:
+    def _with_memory(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         assert self.memory is not None
-        start = fold(batch[self.memory_key][:, :, 0], self.copies)
-        starts = batch["is_init",].unsqueeze(-1) if self._group is None else self._group.starts(batch)
-        return self.memory.unroll(x, start, fold(starts.expand(-1, -1, -1, self.n_agents, -1), self.copies))
-
-    def _with_memory(self, x: Tensor, state: Tensor) -> Tensor:
-        assert self.memory is not None
-        return torch.cat([x, state[..., : self.memory.size]], -1)
+        return torch.cat([x, state[..., : self.memory.size]], -1), unfold(state, self.copies)
 
 
 def leaf_encoders_for(rng: Random, spaces: Sequence[Space], model: ModelConfig) -> list[LeafEncoder]:
     """Encoders for the leaves of one observation, or of the global state."""
     if model.encoder is not None and spaces[0].key[1:2] == ("observation",):
         others = [space for space in spaces if not space.message]
-        own: list[LeafEncoder] = [CustomEncoder(rng, others, model)] if others else []
-        return own + [_listener(rng, space, model) for space in spaces if space.message]
+        custom: list[LeafEncoder] = [CustomEncoder(rng, others, model)] if others else []
+        return custom + [_listener(rng, space, model) for space in spaces if space.message]
     by_key = {space.key: space for space in spaces}
     leaves: list[LeafEncoder] = []
     for space in spaces:

@@ -12,6 +12,7 @@ from marl.errors import UserError
 from marl.nets.distributions import CategoricalDistribution, SequenceDistribution
 from marl.nets.models import ModelConfig
 from marl.nets.modules import PROBE_ROWS, Stacked, require_constructor
+from marl.nets.stacking import fold, unfold
 from marl.randomness import Random
 from marl.settings import parameters_of
 from marl.specs.spaces import EOS, Space, one_hot
@@ -50,33 +51,46 @@ class Speaker(Stacked):
         quantises: whether the module returns a one-hot symbol in place of logits, and a loss for each row.
     """
 
-    def __init__(self, rng: Random, space: Space, model: ModelConfig) -> None:
+    def __init__(self, rng: Random, space: Space, model: ModelConfig, copies: int) -> None:
         def example(module: nn.Module) -> tuple[Tensor, dict[str, Any]]:
             context = Random.from_seeds(range(PROBE_ROWS)).normal(getattr(module, "context_size", model.message_size))
             return context, symbol_inputs(module, torch.zeros(PROBE_ROWS, space.n), None, 0)
 
         offered = {"action": space.spec(), "size": model.message_size, "activation": model.activation}
         require_constructor("model.speaker", model.part("speaker"), offered)
-        super().__init__(rng, model.part("speaker"), offered, example, advances=model.speaker != "mlp")
+        # A module without weights leaves the random numbers to the layers after it.
+        super().__init__(
+            rng.fork("speaker") if context_is_logits(model) else rng, model.part("speaker"), offered, example
+        )
+        self._copies = copies
         self.context_size = getattr(self.module, "context_size", model.message_size)
         self.quantises = bool(getattr(self.module, "quantises", False))
         if "previous" not in _symbol_arguments(type(self.module).forward):
             raise UserError(f"As model.speaker, {self.label} needs forward(self, context, previous, carry).")
 
     def next_symbol(self, context: Tensor, previous: Tensor, carry: Any, position: int) -> tuple[Any, ...]:
-        """Return the logits, the carry and any loss `[member, ..., 1]`. The inputs are `[member, ..., feature]`."""
+        """A `NextSymbol`, given the context `[member, ..., feature]`. If it quantises, it also returns its loss."""
+        previous = fold(previous, self._copies)
         rows = previous.flatten(1, -2)
         result = self(context.flatten(1, -2), **symbol_inputs(self.module, rows, carry, position))
         if self.quantises and not (isinstance(result, tuple) and len(result) == 3):
             raise UserError(f"{self.label} quantises, so it must return (one-hot symbol, carry, loss of each row).")
         logits, carry = logits_and_carry(self.label, result[:2] if self.quantises else result, rows)
-        return logits.view_as(previous), carry, result[2].view(*previous.shape[:-1], 1) if self.quantises else None
+        logits = unfold(logits.view_as(previous), self._copies)
+        if self.quantises:
+            return logits, carry, unfold(result[2].view(*previous.shape[:-1], 1), self._copies)
+        return logits, carry
 
 
-def speaker_for(rng: Random, space: Space, model: ModelConfig) -> Speaker | None:
-    """None where the symbols are independent and all are sent, which a `CategoricalDistribution` covers."""
-    independent = not space.message or (model.speaker == "mlp" and space.message == "fixed")
-    return None if independent else Speaker(rng, space, model)
+def context_is_logits(model: ModelConfig) -> bool:
+    """Whether the speaker only passes on the outputs of the hidden layers, so that its symbols are independent."""
+    return bool(getattr(getattr(speaker := model.part("speaker"), "func", speaker), "context_is_logits", False))
+
+
+def speaker_for(rng: Random, space: Space, model: ModelConfig, copies: int) -> Speaker | None:
+    """Return None where the symbols are independent and all are sent, which a `CategoricalDistribution` covers."""
+    independent = not space.message or (space.message == "fixed" and context_is_logits(model))
+    return None if independent else Speaker(rng, space, model, copies)
 
 
 def sequence_entropy(each: Tensor, taken: Tensor) -> Tensor:
@@ -127,7 +141,7 @@ class AutoregressiveDistribution(SequenceDistribution):
         heads, weights, symbols, self.losses = [], [], [], []
         for t in range(self.space.components):
             raw, carry, *loss = self._next_symbol(previous, carry, t)
-            self.losses += [own * weight.detach().unsqueeze(-1) for own in loss]
+            self.losses += [term * weight.detach().unsqueeze(-1) for term in loss]
             heads.append(self._kind(self._symbol, raw, None if self._legal is None else self._legal[..., t : t + 1, :]))
             previous = choose(t, heads[-1])
             weights.append(weight)

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from marl.nets.actor import Actor, BaseActor
-from marl.nets.attention import TransformerLayer
 from marl.nets.encoders import CustomEncoder, Encoder, ImageEncoder, MessageEncoder, SetEncoder, VectorEncoder
+from marl.nets.layers import TransformerLayer
 from marl.nets.messages import Speaker
 from marl.nets.models import ModelConfig
 from marl.nets.pointer import ItemEncoder
 from marl.nets.stacking import MLP
-from marl.nets.team_actor import TeamActor, TeamEncoder
+from marl.nets.team import TeamEncoder
 from marl.settings import parameters_of
 
 
@@ -26,11 +26,12 @@ def keys_used_by(model: ModelConfig, networks: Sequence[nn.Module]) -> set[str]:
     def messages_take(argument: str) -> bool:
         return has((Speaker, MessageEncoder), lambda part: argument in parameters_of(type(part.module)))
 
+    has_layers = has(Actor, lambda actor: actor.model.network is None)
     points = has(Actor, lambda actor: any(actor.points))
     has_hidden_layer = has(MLP, lambda mlp: mlp.hidden) or has(TransformerLayer)
     used = {
-        "hidden": has(Actor) or (has(Encoder) and model.critic_hidden is None),
-        "critic_hidden": has(Encoder) and not has(Actor),
+        "hidden": has_layers or (has(Encoder) and model.critic_hidden is None),
+        "critic_hidden": has(Encoder) and not has_layers,
         "activation": has_hidden_layer or points or messages_take("activation"),
         "embedding": has((ItemEncoder, SetEncoder, ImageEncoder)) or points,
         "attention_layers": has(ItemEncoder),
@@ -42,6 +43,6 @@ def keys_used_by(model: ModelConfig, networks: Sequence[nn.Module]) -> set[str]:
         "normalise": has(VectorEncoder, lambda encoder: encoder.moments is not None),
         "encoder": has(CustomEncoder),
         "memory_size": has(Encoder, lambda encoder: encoder.state_size) or has(TeamEncoder),
-        "recurrent": has(TeamActor, lambda actor: actor.group.memory),
+        "recurrent": has(TeamEncoder, lambda encoder: encoder.group.memory),
     }
     return {key for key, acts in used.items() if acts}

@@ -1,7 +1,6 @@
 """The `model` config group: how big the networks are and what they remember. Specs decide the rest."""
 
 import functools
-import importlib
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from marl.errors import UserError
 from marl.settings import Fraction, Settings, Steps
+from marl.shipped import shipped
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
 Layers = Annotated[tuple[Width, ...], Field(max_length=64)]
@@ -71,13 +71,8 @@ class ModelConfig(Settings):
         return {key: need for key, need in self.needs.items() if key not in used}
 
     def part(self, key: Literal["speaker", "listener"]) -> Any:
-        """The class of the speaker or the listener."""
-        if not isinstance(choice := getattr(self, key), str):
-            return choice
-        if choice == "vq":
-            return importlib.import_module("marl.methods.vector_quantised").VQSpeaker
-        prefix = choice.title() if choice == "transformer" else choice.upper()
-        return getattr(importlib.import_module(f"marl.methods.{key}s"), prefix + key.title())
+        """Return the class of the speaker or the listener."""
+        return shipped(key, choice) if isinstance(choice := getattr(self, key), str) else choice
 
     @property
     def critic_sizes(self) -> tuple[int, ...]:

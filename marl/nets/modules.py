@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,11 +12,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from marl.errors import UserError
-from marl.nets.frozen import differs_in_training, eval_frozen_parts, fingerprint
-from marl.nets.learning_rates import lr_factors
-from marl.nets.member_map import MemberMap as MemberMap
 from marl.nets.plain_rnns import use_plain_rnns
-from marl.nets.stacking import Linear
+from marl.nets.pretrained_parts import differs_in_training, eval_frozen_parts, fingerprint, lr_factors
+from marl.nets.stacking import Linear, MemberLayer, Stacker, tensors_of
 from marl.notices import log
 from marl.precision import in_bf16
 from marl.randomness import Random, global_seed
@@ -26,10 +23,6 @@ from marl.settings import parameters_of, shown
 LARGE = 2**20
 """Bytes of frozen weights from which it pays to hold them once, and to leave them out of checkpoints."""
 PROBE_ROWS = 6
-
-
-def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
 def name_of(build: Any) -> str:
@@ -41,7 +34,7 @@ def require_constructor(key: str, build: Any, offered: Iterable[str]) -> None:
     if not callable(build) or isinstance(getattr(build, "func", build), nn.Module):
         raise UserError(
             f"{key} must be a class, as in {key}._target_=my.Network, since each seed builds its own; got "
-            f"{shown(build)}. In Python, give its arguments with functools.partial."
+            f"{shown(build)}. In Python, give its arguments with functools.partial, or a function that returns it."
         )
     given = [*offered, "rng"]
     for name, parameter in parameters_of(build).items():
@@ -61,7 +54,8 @@ class Stacked(nn.Module):
         rng: one row per member.
         build: makes the module. It gets those of `offered`, and `rng`, that it takes.
         example: from the module, the arguments of a call with `PROBE_ROWS` rows. They size lazy layers.
-        advances: whether seeding torch's generator takes a number from `rng`, so that the next module gets another.
+        numbered: whether a checkpoint has its tensors as `tensor_i`, each with a new first dimension for the members.
+        adapt: wraps a module that is not called with tensors.
     """
 
     def __init__(
@@ -70,19 +64,20 @@ class Stacked(nn.Module):
         build: Callable[..., Any],
         offered: Mapping[str, Any],
         example: Callable[[nn.Module], tuple[Any, ...]],
-        advances: bool = True,
+        numbered: bool = False,
+        adapt: Callable[[nn.Module], nn.Module] | None = None,
     ) -> None:
         super().__init__()
-        self.label, self.members = name_of(build), len(rng)
-        self._map, self._built_in = MemberMap(self.label), getattr(build, "__module__", "").startswith("marl.")
+        self.label, self.members, self._numbered = name_of(build), len(rng), numbered
         taken, self._grows, self._replaces = parameters_of(build), True, False
-        seeds = rng.seeds() if "rng" not in taken and advances else rng.fork("torch").seeds()
+        seeds = rng.fork("torch").seeds() if "rng" in taken else rng.seeds()
 
         def make(row: Random, seed: int) -> nn.Module:
             with global_seed(seed), torch.no_grad():
                 module = build(**{name: x for name, x in {**offered, "rng": row}.items() if name in taken})
                 if not isinstance(module, nn.Module):
                     raise UserError(f"{self.label} must give a torch.nn.Module, got {shown(module)}.")
+                module = adapt(module) if adapt else module
                 eval_frozen_parts(module)
                 if self._grows:
                     with _explained(self.label, arguments := example(module)):
@@ -93,7 +88,7 @@ class Stacked(nn.Module):
             """A buffer that `forward` changes is no constant."""
             module = self._another()
             with global_seed(0), torch.no_grad(), _explained(self.label, arguments := example(module)):
-                _call(module, *tree_map(lambda x: x.to(_device_of(module)) if isinstance(x, Tensor) else x, arguments))
+                _call(module, arguments)
             return module
 
         rows = rng.rows()
@@ -101,15 +96,15 @@ class Stacked(nn.Module):
         self._another = lambda: make(rows[0].fork("other"), seeds[0] + 1)
         self._shared = _large_constants(first, after_a_call)
         others = [
-            {name: x for name, x in tensors_of(make(*own)).items() if name not in self._shared}
-            for own in zip(rows[1:], seeds[1:], strict=True)
+            {name: x for name, x in tensors_of(make(row, seed)).items() if name not in self._shared}
+            for row, seed in zip(rows[1:], seeds[1:], strict=True)
         ]
         rng.catch_up(rows[0])
-        self._example, self._map.vectorised = example(first), getattr(first, "vmap", True) is not False
+        self._example, self.stacker = example(first), Stacker(self.label, getattr(first, "vmap", True) is not False)
         self._keep(use_plain_rnns(first), others, rng.device)
         self.register_state_dict_pre_hook(_store_changed)
         self.register_state_dict_post_hook(_use_stored_names)
-        self.register_load_state_dict_pre_hook(_use_own_names)
+        self.register_load_state_dict_pre_hook(_use_attribute_names)
 
     def _keep(self, first: nn.Module, others: list[dict[str, Tensor]], device: torch.device) -> None:
         if self._shared:
@@ -120,19 +115,20 @@ class Stacked(nn.Module):
         self._module = (first.to(device),)
         self._originals = tensors_of(first)
         self._halves = not any(isinstance(layer, Linear) for layer in first.modules())
-        for i, (name, own) in enumerate(self._originals.items()):
-            tensor = own if name in self._shared else self._joined(own, [other[name].to(device) for other in others])
-            if own.requires_grad:
-                self.register_parameter(f"tensor_{i}", tensor if tensor is own else nn.Parameter(tensor))  # type: ignore[arg-type]
+        for i, (name, x) in enumerate(self._originals.items()):
+            tensor = x if name in self._shared else self._joined(x, [other[name].to(device) for other in others])
+            if x.requires_grad:
+                self.register_parameter(f"tensor_{i}", tensor if tensor is x else nn.Parameter(tensor))  # type: ignore[arg-type]
             else:
                 # torch.export fails on a buffer that is an `nn.Parameter`.
                 tensor = tensor.detach() if isinstance(tensor, nn.Parameter) else tensor
                 self.register_buffer(f"tensor_{i}", tensor, persistent=name not in self._shared)
 
     def _joined(self, first: Tensor, others: list[Tensor]) -> Tensor:
-        return (
-            torch.cat(torch.atleast_1d([x.detach() for x in (first, *others)])) if others or not first.ndim else first
-        )
+        members = [x.detach() for x in (first, *others)]
+        if self._numbered or not first.ndim:
+            return torch.stack(members) if others else members[0].unsqueeze(0)
+        return torch.cat(members) if others else first
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         for name, tensor in self.tensors().items():
@@ -147,27 +143,18 @@ class Stacked(nn.Module):
         """The first member as it was built. Read its attributes, not its weights."""
         return self._module[0]
 
-    @property
-    def is_users(self) -> bool:
-        return not self._built_in and not type(self.module).__module__.startswith("marl.")
-
-    @property
-    def why_unstacked(self) -> str | None:
-        """Why `torch.vmap` failed, if it has."""
-        return self._map.why_not
-
     def tensors(self) -> dict[str, Tensor]:
         """By their names in the plain module."""
         return {name: getattr(self, f"tensor_{i}") for i, name in enumerate(self._originals)}
 
     def stored_names(self) -> dict[str, str]:
         """The key in a checkpoint of each attribute that holds a tensor."""
-        return {f"tensor_{i}": name for i, name in enumerate(self._originals)}
+        return {f"tensor_{i}": f"tensor_{i}" if self._numbered else name for i, name in enumerate(self._originals)}
 
     def lr_factors(self) -> dict[Tensor, float]:
         """For each parameter in a part that was given to `scale_lr`, its factor."""
         factors, tensors = lr_factors(self.module), self.tensors()
-        return {tensors[name]: factors[own] for name, own in self._originals.items() if own in factors}
+        return {tensors[name]: factors[x] for name, x in self._originals.items() if x in factors}
 
     def store_if_changed(self) -> None:
         """If the tensors that are held once were changed in place, put them into state dicts from now on."""
@@ -213,37 +200,27 @@ class Stacked(nn.Module):
             state[prefix + "frozen_hash"] = self.frozen_hash
 
     def _for_all(self, name: str, members: int) -> Tensor:
-        return self._joined(own := self._originals[name], [own] * (members - 1)).detach()
+        return self._joined(self._originals[name], [self._originals[name]] * (members - 1)).detach()
 
     def _stop_sharing(self, copied: bool) -> None:
         """Give each member its own frozen tensors. Unless `copied`, a lone member keeps those that code may hold."""
         for i, (name, tensor) in enumerate(self.tensors().items()):
             if name in self._shared:
-                own = self._joined(tensor, [tensor] * (self.members - 1)).detach()
-                self.register_buffer(f"tensor_{i}", own.clone() if copied else own)
+                joined = self._joined(tensor, [tensor] * (self.members - 1)).detach()
+                self.register_buffer(f"tensor_{i}", joined.clone() if copied else joined)
         self._shared = ()
         del self.frozen_hash
 
     def forward(self, rows: Any, **inputs: Any) -> Any:
-        first, tensors = next(x for x in tree_leaves((rows, inputs)) if isinstance(x, Tensor)), self.tensors()
-        shared = {name: tensors.pop(name) for name in self._shared}
-        untouched = len(first) == 1 and all(x is self._originals[name] for name, x in (tensors | shared).items())
-        untouched &= not self._replaces
-        stacked = {} if untouched else {n: x.view(len(first), *self._originals[n].shape) for n, x in tensors.items()}
-
-        def call(weights: dict[str, Tensor], rows: Any, inputs: dict[str, Any]) -> Any:
-            if untouched:
-                return _call(self.module, rows, inputs)
-            given = weights | shared
-            result = torch.func.functional_call(self.module, given, () if rows is None else (rows,), inputs)
-            for name in (name for name, x in weights.items() if given[name] is not x):  # `forward` has replaced it.
-                weights[name].copy_(given[name].detach())
-            return result
-
-        if not (in_bf16() and self._halves and torch.amp.is_autocast_available(first.device.type)):
-            return self._map(call, stacked, rows, inputs)
-        with torch.autocast(first.device.type, torch.bfloat16, cache_enabled=False):
-            result = self._map(call, stacked, rows, inputs)
+        tensors = {name: (x, self._originals[name].shape) for name, x in self.tensors().items()}
+        if not self._replaces and all(x is self._originals[name] for name, (x, _) in tensors.items()):
+            tensors = {}
+        args = () if rows is None else (rows,)
+        device = next(x for x in tree_leaves((rows, inputs)) if isinstance(x, Tensor)).device.type
+        if not (in_bf16() and self._halves and torch.amp.is_autocast_available(device)):
+            return self.stacker.run(self.module, tensors, args, inputs)
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+            result = self.stacker.run(self.module, tensors, args, inputs)
         return tree_map(lambda x: x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x, result)
 
     @torch.no_grad()
@@ -258,6 +235,10 @@ class Stacked(nn.Module):
         with _explained(self.label, self._example):
             return Stacked.forward(self, first, **named | inputs)
 
+    def n_features(self) -> int:
+        """Count the numbers that the module returns for a row."""
+        return self.comparable(slice(None))[0][0].numel() // PROBE_ROWS
+
     def comparable(self, rows: slice) -> list[Tensor]:
         """Results `[member, row, ...]` of the example, each of which must depend on its own row alone."""
         result = self.probe(rows)
@@ -269,8 +250,6 @@ class Stacked(nn.Module):
     @torch.no_grad()
     def verify(self) -> None:
         """Refuse a module with which the policy that acts would differ from the one that learns."""
-        if not self.is_users:
-            return
         for layer in filter(differs_in_training, self.module.modules()):
             raise UserError(
                 f"{self.label} contains {type(layer).__name__}, so the policy that acts would differ from the one that "
@@ -304,12 +283,12 @@ class Stacked(nn.Module):
                     )
         if self.members == 1:
             return
-        whole, own = self.comparable(slice(None)), self._module
+        whole, first = self.comparable(slice(None)), self._module
         self._module = (use_plain_rnns(self._another()).to(whole[0].device),)
         try:
             same = all(map(alike, whole, self.comparable(slice(None))))
         finally:
-            self._module = own
+            self._module = first
         if not same and all(map(alike, whole, self.comparable(slice(None)))):
             raise UserError(
                 f"{self.label} keeps random values outside its parameters and buffers, so every seed would get the "
@@ -329,36 +308,22 @@ class Stacked(nn.Module):
                 x.copy_(before)
 
 
-class Replicas(Stacked):
-    """An encoder of rows. Its tensors are stored as `tensor_i`, `[member, ...]`.
-
-    Args:
-        example: an input of one or more rows, a tensor or a dict of them.
-        vectorised: whether to try `torch.vmap`, which turns a convolution into a slower, grouped one.
-    """
-
-    def __init__(self, rng: Random, build: Callable[..., Any], example: Any, vectorised: bool = False) -> None:
-        rows = tree_map(lambda x: x[torch.arange(PROBE_ROWS) % len(x)], example)
-        super().__init__(rng, build, {}, lambda module: (rows, {}))
-        self._map.vectorised &= vectorised
-        self.n_out = self.probe()[0].numel() // PROBE_ROWS
-
-    def _joined(self, first: Tensor, others: list[Tensor]) -> Tensor:
-        return torch.stack([x.detach() for x in (first, *others)]) if others else first.detach().unsqueeze(0)
-
-    def stored_names(self) -> dict[str, str]:
-        return {name: name for name in super().stored_names()}
-
-    def forward(self, rows: Any, members: int | None = None) -> Tensor:  # type: ignore[override]
-        """`[member, row, ...]`, or a dict of such, to `[member, row, n_out]`."""
-        return super().forward(rows).reshape(*tree_leaves(rows)[0].shape[:2], -1).float()
-
-
 def alike(first: Tensor, second: Tensor) -> bool:
     """Whether they differ by no more than rounding."""
     first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
     scale = first.abs().masked_fill(first.abs() > 1e6, 0).max() if first.numel() else 0  # Not that of a mask.
     return first.shape == second.shape and torch.allclose(first, second, 1e-3, 1e-4 * float(scale) + 1e-7)
+
+
+def members_in(network: nn.Module) -> dict[Tensor, int]:
+    """Return how many seeds and unshared agents each parameter holds, for the layers that keep count of them."""
+    found: dict[Tensor, int] = {}
+    for part in network.modules():
+        if isinstance(part, Stacked):
+            found |= dict.fromkeys(part.parameters(), part.members)
+        elif isinstance(part, MemberLayer):
+            found |= {weight: len(weight) for weight in part.parameters()}
+    return found
 
 
 def verify_modules(network: nn.Module) -> None:
@@ -389,10 +354,10 @@ def _explained(label: str, example: tuple[Any, ...]) -> Iterator[None]:
         given = str(named if rows is None else {"input": rows, **named}).replace("'", "")
         cause = str(error).partition("\n")[0]
         frames = traceback.extract_tb(error.__traceback__)
-        own = [x for x in frames if not Path(x.filename).is_relative_to(Path(torch.__file__).parent)][-1]
+        frame = [x for x in frames if not Path(x.filename).is_relative_to(Path(torch.__file__).parent)][-1]
         raise UserError(
             f"{label} fails on inputs of the shapes {given}. {type(error).__name__}: {cause} "
-            f"({Path(own.filename).name}, line {own.lineno})"
+            f"({Path(frame.filename).name}, line {frame.lineno})"
         ) from error
 
 
@@ -403,7 +368,7 @@ def _first_call(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[bool, bo
     """
     before = {name: x for name, x in tensors_of(module).items() if not nn.parameter.is_lazy(x)}
     with _unchanged(module):
-        _call(module, *tree_map(lambda x: x.to(_device_of(module)) if isinstance(x, Tensor) else x, arguments))
+        _call(module, arguments)
         after = tensors_of(module)
     return after.keys() != before.keys(), any(after.get(name) is not x for name, x in before.items())
 
@@ -421,7 +386,8 @@ def _unchanged(network: nn.Module) -> Iterator[None]:
             buffers[name] = x if x.equal(value) else x.copy_(value)
 
 
-def _call(module: nn.Module, rows: Any, inputs: Mapping[str, Any]) -> Any:
+def _call(module: nn.Module, example: tuple[Any, ...]) -> Any:
+    rows, inputs = tree_map(lambda x: x.to(_device_of(module)) if isinstance(x, Tensor) else x, example)
     return module(**inputs) if rows is None else module(rows, **inputs)
 
 
@@ -454,6 +420,6 @@ def _use_stored_names(module: Any, state: dict[str, Any], prefix: str, *_: Any) 
     state.update({prefix + b: state.pop(prefix + a) for a, b in module.stored_names().items() if prefix + a in state})
 
 
-def _use_own_names(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _use_attribute_names(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     module.match_frozen(state, prefix)
     state.update({prefix + a: state.pop(prefix + b) for a, b in module.stored_names().items() if prefix + b in state})

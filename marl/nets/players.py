@@ -17,10 +17,9 @@ from marl.nets.distributions import (
     Head,
     inverse_cdf,
 )
-from marl.nets.encoders import BaseEncoder, Batch
+from marl.nets.encoders import BaseEncoder, Batch, nested
 from marl.nets.models import MLP
 from marl.nets.modules import name_of
-from marl.nets.own_networks import nested
 from marl.randomness import Random, gaussian
 from marl.settings import parameters_of
 from marl.specs.blocks import pooled_observations
@@ -36,26 +35,23 @@ class _Members(BaseEncoder):
 
     def __init__(self, group: Group, members: Sequence[BaseActor]) -> None:
         self._sizes = [member.encoder.state_size for member in members]
-        super().__init__((group.name, "memory"), group.n_agents, 1, sum(self._sizes))
+        super().__init__((group.name, "memory"), group, 1, sum(self._sizes))
         self._encoders = [member.encoder for member in members]
 
-    def encode_next(self, batch: TensorDictBase) -> Any:
-        return [encoder.encode_next(own) for encoder, own in self._shares(batch)]
+    def step(self, data: Batch) -> tuple[Any, Tensor | None]:
+        return self._run_all([encoder.step for encoder in self._encoders], data)
 
-    def forward(self, batch: Batch) -> Any:
-        return [encoder(own) for encoder, own in self._shares(batch)]
+    def _unroll(self, batch: Batch) -> tuple[Any, Tensor]:
+        return self._run_all([encoder.unroll for encoder in self._encoders], batch)
 
-    def step(self, data: Data) -> tuple[Any, Tensor | None]:
-        steps = [encoder.step(own) for encoder, own in self._shares(data)]
-        memories = [memory for _, memory in steps if memory is not None]
-        return [features for features, _ in steps], torch.cat(memories, -1) if memories else None
-
-    def _shares(self, batch: Any) -> list[tuple[BaseEncoder, Any]]:
-        shares = [batch.copy() for _ in self._encoders]
+    def _run_all(self, methods: Sequence[Callable[..., Any]], batch: Any) -> tuple[Any, Any]:
+        shares = [batch.copy() for _ in methods]
         if self.state_size:
             for share, memory in zip(shares, batch[self.memory_key].split(self._sizes, -1), strict=True):
                 share[self.memory_key] = memory
-        return list(zip(self._encoders, shares, strict=True))
+        results = [method(share) for method, share in zip(methods, shares, strict=True)]
+        memories = [memory for _, memory in results if memory is not None]
+        return [features for features, _ in results], torch.cat(memories, -1) if memories else None
 
 
 class Player(BaseActor):
@@ -71,7 +67,7 @@ class Player(BaseActor):
         """The actions, from `noise[..., agent, noise_size]`."""
         raise NotImplementedError
 
-    def distribution(self, features: Any, data: Batch, repeats: int = 1) -> CompositeDistribution:
+    def distribution(self, features: Any, data: Batch) -> CompositeDistribution:
         return _Choices(self, features, data)
 
 
@@ -101,7 +97,7 @@ class RandomPlayer(Player):
     def choose(self, features: Any, data: Batch, noise: Tensor) -> Data:
         actions = self.group.actions
         shares = noise.split([action.space.components for action in actions], -1)
-        return {action.space.key: _draw(action, data, own) for action, own in zip(actions, shares, strict=True)}
+        return {action.space.key: _draw(action, data, share) for action, share in zip(actions, shares, strict=True)}
 
 
 def _draw(action: Action, data: Any, noise: Tensor) -> Tensor:
@@ -142,7 +138,7 @@ class ScriptedPlayer(Player):
         group, lead = self.group, noise.shape[:-1]
 
         def rows(spaces: Sequence[Space], of: Batch = data) -> Any:
-            return nested(spaces, [of[s.key].flatten(0, len(lead) - 1).clone() for s in spaces], 2) if spaces else None
+            return nested(spaces, [of[s.key].flatten(0, len(lead) - 1).clone() for s in spaces]) if spaces else None
 
         def rng() -> Random:
             high, low = (noise * 2**23).long().flatten(0, -2).unbind(-1)

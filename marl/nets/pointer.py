@@ -8,19 +8,21 @@ Attention and the decoder also get a learned function of the distance between tw
 Dot products take thousands of updates to find out what is near.
 """
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 
-from marl.nets.attention import TransformerLayer, heads_for
 from marl.nets.distributions import CategoricalDistribution, SequenceDistribution
 from marl.nets.encoders import Batch, VectorEncoder, without_padding
+from marl.nets.layers import TransformerLayer, heads_for
 from marl.nets.messages import sequence_entropy
 from marl.nets.models import ModelConfig
-from marl.nets.stacking import Linear, fold, unfold
+from marl.nets.stacking import Linear, MemberLayer, fold, unfold
 from marl.randomness import Random
 from marl.specs.contract import Action
 from marl.specs.picks import legal_next, marked, prefixes, unroll
@@ -31,9 +33,20 @@ CLIP = 10.0
 """The hidden layer's scores lie within this of their middle, so that no pick stops being explored."""
 _NEARNESS_GAIN = 20.0
 """Adam moves a weight by about `lr` a step, and these few weights have far to go."""
+_REPEATS = ContextVar("repeats", default=1)
 
 
-class Nearness(nn.Module):
+@contextlib.contextmanager
+def repeated_instances(repeats: int) -> Iterator[None]:
+    """Within the block, each run of `repeats` envs observes the same, so the items are encoded once for all of them."""
+    token = _REPEATS.set(repeats)
+    try:
+        yield
+    finally:
+        _REPEATS.reset(token)
+
+
+class Nearness(MemberLayer):
     """`n_out` bounded functions of the distance between two rows, in which each feature has a learned scale."""
 
     def __init__(self, rng: Random, n_in: int, n_out: int) -> None:
@@ -68,8 +81,9 @@ class ItemEncoder(nn.Module):
         self.keys_and_queries = Linear(rng, width, (1 + _ROLES) * width, gain=0.5, exact=True)
         self.nearness = Nearness(rng, self.rows.n_out, _ROLES + heads_for(width))
 
-    def forward(self, context: Tensor, data: Batch, repeats: int) -> "Pointer":
-        """`context` is what the actor made of all else that it sees. Each run of `repeats` envs sees the same."""
+    def forward(self, context: Tensor, data: Batch) -> "Pointer":
+        """`context` is what the actor made of all else that it sees."""
+        repeats = _REPEATS.get()
         items = fold(data[self.among.items.key][:, ::repeats], self.copies, 2)
         real = None
         if self.among.present:

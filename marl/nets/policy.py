@@ -15,6 +15,7 @@ from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
 from marl.nets.distributions import CompositeDistribution
 from marl.nets.models import ModelConfig
+from marl.nets.pointer import repeated_instances
 from marl.randomness import Random
 from marl.specs.contract import Contract
 from marl.specs.spaces import Data, Key
@@ -227,7 +228,8 @@ class Policy(TensorDictModule):
         """One group's actions and next memory, and the log-probability where its actor acted."""
         name, active = actor.group.name, data[actor.group.name, "active"]
         features, after = actor.encoder.step(data if noise is None else data | {(name, "noise"): noise})
-        joint = actor.distribution(features, data, self.repeats if noise is not None and self.contract.one_step else 1)
+        with repeated_instances(self.repeats if noise is not None and self.contract.one_step else 1):
+            joint = actor.distribution(features, data)
         actions = joint.mode() if noise is None else joint.sample(noise, actor.exploration)
         if noise is not None and self.first_is_greedy and not actor.frozen:
             for key, greedy in joint.mode().items():

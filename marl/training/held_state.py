@@ -12,8 +12,8 @@ from marl.config.schema import bare_task
 from marl.envs.game_env import GameEnv
 from marl.errors import UserError
 from marl.holdings import Holdings, same_state
-from marl.nets.modules import Stacked, tensors_of
-from marl.nets.stacking import PER_SEED
+from marl.nets.modules import Stacked
+from marl.nets.stacking import PER_SEED, tensors_of
 
 if TYPE_CHECKING:
     from marl.training.loop import Trainer
@@ -31,8 +31,6 @@ class HeldState:
         self._of_one_seed: dict[str, Holdings] = {}
         self._of_learners: dict[str, Holdings] = {}
         self._first: dict[str, Any] | None = None
-        if not trainer.config.has_own_code():
-            return
         live = list(trainer.live.tensors.values())
         for name, owner, saved in _written_for_one_seed(trainer):
             self._of_one_seed[name] = Holdings(owner, True, [*live, *saved])

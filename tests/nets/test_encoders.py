@@ -10,9 +10,8 @@ import marl
 from marl.algorithms.ppo import MAPPO
 from marl.games.referential import Referential
 from marl.nets.encoders import leaf_encoders_for, without_padding
+from marl.nets.layers import RNNCell, RunningMoments
 from marl.nets.models import GRU, LSTM, MLP
-from marl.nets.normalisers import RunningMoments
-from marl.nets.rnn import RNNCell
 from marl.randomness import Random
 from marl.specs.spaces import Space
 from tests.support import probes
@@ -115,7 +114,7 @@ def test_a_set_ignores_order_and_padding():
 
 def test_a_large_image_gets_the_nature_cnn(brief):
     sense = marl.load(brief(probes.Picture(size=84))).actors[0].encoder.senses[0]
-    assert sense.convolutions.n_out == 7 * 7 * 64
+    assert sense.convolutions.n_features() == 7 * 7 * 64
 
 
 class Squares(nn.Module):

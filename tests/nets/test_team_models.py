@@ -349,7 +349,7 @@ def test_a_cell_that_bypasses_send_is_refused_before_training(route, cause):
 )
 def test_a_cell_that_keeps_to_send_is_not_refused(model):
     encoder = policy_for(model).actors[0].encoder
-    assert find_bypass(encoder.team_cell.module, encoder._group, model.memory_size, drops=True) is None
+    assert find_bypass(encoder.team_cell.module, encoder.group, model.memory_size, drops=True) is None
 
 
 def test_a_cell_may_ignore_reaches_only_while_every_message_arrives():
@@ -360,7 +360,7 @@ def test_a_cell_may_ignore_reaches_only_while_every_message_arrives():
 
 def test_a_stored_policy_that_bypasses_send_plays_but_cannot_be_muted(brief, monkeypatch):
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("marl.nets.team_actor.find_bypass", lambda *_, **__: None)
+        unchecked.setattr("marl.nets.team.find_bypass", lambda *_, **__: None)
         run = brief(BUSY, model=Routed(route="pools states", **SMALL))
     policy = marl.load(run.dir, trust_code=True)
     assert marl.evaluate(policy) == run.summary["eval"]

@@ -18,6 +18,10 @@ QUIET = {"progress": False, "device": "cpu"}
 
 @pytest.fixture
 def task():
+    return fine_tuned_colours()
+
+
+def fine_tuned_colours():
     """The keys of a game on 27 plain colours."""
     Path("colours").mkdir()
     for i, colour in enumerate(itertools.product((0, 128, 255), repeat=3)):

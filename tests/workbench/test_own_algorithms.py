@@ -15,7 +15,6 @@ from torchrl.objectives import ClipPPOLoss, DDPGLoss, LossModule, ValueEstimator
 
 import marl
 from marl.games.spread import Spread
-from marl.nets.critics import LocalCritics
 from tests.support import probes
 from tests.support.shortcuts import ALGORITHMS, THROUGH_MESSAGES, assert_identical_runs, collect, minibatch, trainer
 
@@ -139,10 +138,11 @@ def test_overriding_one_method_changes_one_term(base, method, term):
     assert [name for name, x in plain.items() if not x.equal(changed[name])] == [term]
 
 
-def test_a_subclass_of_the_local_critic_is_still_local(brief):
-    own = type("Own", (marl.IDDPG,), {"critic": type("Local", (LocalCritics,), {})})
-    keys = {"warmup_frames": 0, "batch_size": 16}
-    assert brief(algo=own(**keys)).metrics == brief(algo=marl.IDDPG(**keys)).metrics
+def test_a_variant_with_the_local_critic_is_independent_ddpg(brief):
+    variant = type("Variant", (marl.MADDPG,), {"critic": marl.IDDPG.critic, "independent": True})
+    assert not trainer(Spread(), variant()).learner.loss.critics[0].central
+    with pytest.raises(marl.UserError, match="must be 'central' or 'local'"):
+        trainer(Spread(), type("Variant", (marl.MADDPG,), {"critic": nn.Linear})())
 
 
 class A2CLoss(LossModule):

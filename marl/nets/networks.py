@@ -1,4 +1,4 @@
-"""Turns a batch into the rows that a user's network takes, and its outputs and memory back into a batch."""
+"""Runs the module of `model.network` or `model.critic`: turns a batch into its rows, and its results into a batch."""
 
 import functools
 import math
@@ -6,20 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torchrl.data import Composite
 
 from marl.errors import UserError
-from marl.nets.encoders import Batch, VectorEncoder, copies_of, message_symbols
-from marl.nets.messages import symbol_inputs
+from marl.nets.encoders import BaseEncoder, Batch, Observations, copies_of, nested
+from marl.nets.messages import logits_and_carry, symbol_inputs
 from marl.nets.models import ModelConfig
 from marl.nets.modules import PROBE_ROWS, Stacked, alike, require_constructor
 from marl.nets.stacking import fold, unfold
+from marl.nets.torchrl_networks import TensorDictNetwork
 from marl.randomness import Random
 from marl.settings import parameters_of
+from marl.specs.blocks import pooled, pooled_observations
 from marl.specs.contract import Group
-from marl.specs.spaces import Space, nest
+from marl.specs.spaces import Data, Key, Space, dotted
 
 _NAMED = ("state", "action", "actions", "previous")
 """Inputs that only some networks can get. A first argument of such a name is not taken for the observation."""
@@ -27,54 +30,14 @@ Inputs = dict[str, Any]
 """By the names of `forward`'s arguments: tensors `[stack, ..., agent, ...]`, or dicts of them."""
 
 
-def nested(spaces: Sequence[Space], leaves: Sequence[Any], skip: int) -> Any:
-    """The leaves as a tensor or a dict, by their keys without the first `skip` parts."""
-    return nest({("all", *space.key[skip:]): leaf for space, leaf in zip(spaces, leaves, strict=True)})["all"]
-
-
-def spec_of(spaces: Sequence[Space], skip: int) -> Any:
-    """The TorchRL spec of one agent's leaves."""
+def spec_of(spaces: Sequence[Space], skip: int = 2) -> Any:
+    """Return the TorchRL spec of one agent's leaves."""
     specs = nested(spaces, [space.spec() for space in spaces], skip)
     return Composite(specs) if isinstance(specs, dict) else specs
 
 
-class Observations(nn.Module):
-    """Entries of a batch as a user's network gets them: messages one-hot, and numbers normalised if the model says so.
-
-    Args:
-        skip: how many leading parts of the keys are left out.
-    """
-
-    def __init__(self, rng: Random, spaces: Sequence[Space], model: ModelConfig, skip: int, copies: int = 1) -> None:
-        super().__init__()
-        self.spaces, self._skip, self._copies, rng = spaces, skip, copies, rng.split(copies)
-        real = [i for i, space in enumerate(spaces) if model.normalise and space.kind == "real"]
-        self.normalisers: Any = nn.ModuleDict({str(i): VectorEncoder(rng, spaces[i], model) for i in real})
-
-    def forward(self, batch: Batch) -> Any:
-        return nested(self.spaces, [self._leaf(i, batch[space.key]) for i, space in enumerate(self.spaces)], self._skip)
-
-    def update_normaliser(self, batch: Batch) -> None:
-        for normaliser in self.normalisers.values():
-            (space,) = normaliser.spaces
-            normaliser.update_normaliser(fold(batch[space.key], self._copies, len(space.shape)))
-
-    def example(self, *lead: int) -> Any:
-        leaves = [self._leaf(i, space.example(*lead), False) for i, space in enumerate(self.spaces)]
-        return nested(self.spaces, leaves, self._skip)
-
-    def _leaf(self, i: int, value: Tensor, normalised: bool = True) -> Tensor:
-        space = self.spaces[i]
-        if space.message:
-            return message_symbols(space, value)
-        if normalised and str(i) in self.normalisers:
-            scaled = self.normalisers[str(i)](fold(value, self._copies, len(space.shape)))
-            return unfold(scaled, self._copies).reshape(value.shape).to(value.dtype)
-        return value
-
-
-class OwnNetwork(Stacked):
-    """A user's module for one group. What its `forward` names decides what it gets.
+class Network(Stacked):
+    """A plain module for one group. What its `forward` names decides what it gets.
 
     Args:
         rng: one row per seed.
@@ -109,9 +72,14 @@ class OwnNetwork(Stacked):
             inputs |= symbol_inputs(module, inputs["previous"], None, 0) if "previous" in names else {}
             return None, {names[name]: x for name, x in inputs.items()}
 
+        def adapt(module: nn.Module) -> nn.Module:
+            if isinstance(module, TensorDictModuleBase):
+                return TensorDictNetwork(module, key, group.name, examples)
+            return module
+
         require_constructor(key, build, [*specs, "n_agents"])
         copies = copies_of(group, model)
-        super().__init__(rng.split(copies), build, {**specs, "n_agents": n}, example)
+        super().__init__(rng.split(copies), build, {**specs, "n_agents": n}, example, adapt=adapt)
         self.copies, self.n_agents = copies, n
         self.takes = _input_names(self.module, [*examples, "memory", "carry", "position"])
         self.sees_group, self.state_size = "active" in self.takes, 0
@@ -122,9 +90,10 @@ class OwnNetwork(Stacked):
             )
         if "memory" in self.takes:
             if not group.memory or "previous" in self.takes:
-                cause = "it also takes `previous`" if group.memory else f"the game gives '{group.name}' none"
-                fix = " For both, use model=gru with your module as model.speaker." * group.memory
-                raise UserError(f"{self.label} cannot take `memory`, because {cause}.{fix}")
+                cause = f"the game gives '{group.name}' none."
+                if group.memory:
+                    cause = "it also takes `previous`. For both, use model=gru with your module as model.speaker."
+                raise UserError(f"{self.label} cannot take `memory`, because {cause}")
             self._find_memory_layout()
 
     def run(self, inputs: Inputs, active: Tensor, memory: Tensor | None = None) -> tuple[Any, Tensor | None]:
@@ -139,6 +108,31 @@ class OwnNetwork(Stacked):
         elif isinstance(outputs, tuple):
             raise UserError(f"{self.label} returned a tuple. To keep a state, its forward needs an argument `memory`.")
         return tree_map(lambda x: self.from_rows(x, active), outputs), after
+
+    def next_symbol(self, rows: Inputs, active: Tensor, previous: Tensor, carry: Any, position: int) -> Any:
+        """Return the logits of a message's next symbol and the carry. `rows` are from `to_rows`."""
+        last = self._rows(previous, active)
+        result = self(None, **rows | symbol_inputs(self.module, last, carry, position))
+        logits, carry = logits_and_carry(self.label, result, last)
+        return self.from_rows(logits, active), carry
+
+    def take_output(self, space: Space, outputs: Data, active: Tensor) -> Tensor:
+        """Remove an action's entry from `outputs`, and return it as `[stack, ..., agent, component, number]`."""
+        key = next((key for key in (space.key[1:], space.key[2:]) if key in outputs), None)
+        if key is None:
+            raise UserError(
+                f"{self.label} must return a dict with an entry '{dotted(space.key[2:]) or 'action'}', got the entries "
+                f"{[dotted(key) for key in outputs]}."
+            )
+        raw = outputs.pop(key).float()
+        shapes = [(*space.choice_shape, space.n)] if space.discrete else [space.shape, (*space.shape, 2)]
+        if _squeezed(got := raw.shape[active.ndim :]) not in map(_squeezed, shapes):
+            wanted = " or ".join(str(["row", *shape]).replace("'", "") for shape in shapes)
+            meaning = "a logit for each value" if space.discrete else "a mean, or a mean and a spread"
+            raise UserError(
+                f"For {dotted(space.key)}, {self.label} must give {meaning}: {wanted}. Each row has {list(got)}."
+            )
+        return raw.reshape(*active.shape, space.components, -1)
 
     def to_rows(self, inputs: Inputs, active: Tensor) -> Inputs:
         """The inputs that the module takes, `[member, row, ...]`, under its own names."""
@@ -156,15 +150,13 @@ class OwnNetwork(Stacked):
             got = list(x.shape[1:]) if isinstance(x, Tensor) else type(x).__name__
             names = "[row, agent, ...]" if self.sees_group else "[row, ...]"
             raise UserError(f"{self.label} must return tensors {names} that begin with {list(lead[1:])}, got {got}.")
-        if self.copies == 1:
-            return x.reshape(*active.shape, *x.shape[len(lead) :])
-        return x.reshape(-1, self.copies, *active.shape[1:-1], *x.shape[2:]).movedim(1, active.ndim - 1)
+        features = x.shape[len(lead) :]
+        x = x.reshape(lead[0], *active.shape[1:-1], active.shape[-1] // self.copies, *features)
+        return unfold(x, self.copies, len(features))
 
     def _rows(self, x: Tensor, active: Tensor) -> Tensor:
-        agent = active.ndim - 1
-        if self.copies > 1:
-            return x.movedim(agent, 1).flatten(2, agent).flatten(0, 1)
-        return x.flatten(1, agent - self.sees_group)
+        x = fold(x, self.copies, x.ndim - active.ndim)
+        return x.flatten(1, active.ndim - (2 if self.sees_group else 1))
 
     def _find_memory_layout(self) -> None:
         """Any tensors may be the memory, with the rows in any dimension: that whose size follows their number."""
@@ -214,6 +206,66 @@ class OwnNetwork(Stacked):
         return [*tree_leaves((first, second)), self._packed(memory)]
 
 
+class NetworkEncoder(BaseEncoder):
+    """Carries the memory of a `Network` through a batch. Its features are that network's outputs.
+
+    Args:
+        key: the config key that names the module, which is `build`.
+        specs, examples: as for `Network`, but for the observation, which is added here.
+    """
+
+    group: Group
+
+    def __init__(
+        self,
+        rng: Random,
+        key: str,
+        build: Any,
+        group: Group,
+        model: ModelConfig,
+        memory_key: Key,
+        specs: Mapping[str, Any],
+        examples: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        observations = Observations(rng, pooled(group).observations, model, copies=copies_of(group, model))
+        specs = {"observation": spec_of(observations.spaces), **specs}
+        network = Network(rng, key, build, group, model, specs, {"observation": observations.example, **examples})
+        super().__init__(memory_key, group, network.copies, network.state_size)
+        self.network, self.observations = network, observations
+        self.knows_agent, self.sees_group = "agent" in network.takes, network.sees_group
+
+    def inputs(self, batch: Batch) -> Inputs:
+        return {"observation": self.observations(*self._observed(batch))}
+
+    def step(self, data: Batch) -> tuple[Any, Tensor | None]:
+        inputs = self.inputs(data)
+        if "previous" in self.network.takes:  # A symbol-by-symbol network runs later, inside its distribution.
+            return inputs, None
+        memory = data[self.memory_key] if self.state_size else None
+        return self.network.run(inputs, data[self.group.name, "active"], memory)
+
+    def _unroll(self, batch: Batch) -> tuple[Any, Tensor]:
+        inputs, active, steps = self.inputs(batch), batch[self.group.name, "active"], []
+        memory: Any = batch[self.memory_key][:, :, 0]
+        for t, fresh in enumerate(self.group.starts(batch).unbind(2)):
+            steps.append(
+                self.network.run(tree_map(lambda x, t=t: x[:, :, t], inputs), active[:, :, t], memory * ~fresh)
+            )
+            memory = steps[-1][1]
+        return tree_map(lambda *xs: torch.stack(xs, 2), *steps)
+
+    def update_normaliser(self, batch: Batch) -> None:
+        self.observations.update_normaliser(*self._observed(batch))
+
+    def _observed(self, batch: Batch) -> list[Tensor]:
+        observed = pooled_observations(self.group, batch)
+        return [observed[space.key] for space in self.group.observations]
+
+
+def _squeezed(shape: Any) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 def _everyone(*lead: int) -> Tensor:
     return torch.ones(lead, dtype=torch.bool)
 
@@ -224,6 +276,8 @@ def _some_agents(n: int, *lead: int) -> Tensor:
 
 def _input_names(module: nn.Module, offered: Sequence[str]) -> dict[str, str]:
     """The name in `forward` of each input that it takes. A first argument of any other name is the observation."""
+    if isinstance(module, TensorDictNetwork):
+        return {name: name for name in module.takes}
     names = {}
     for i, (name, parameter) in enumerate(parameters_of(module.forward).items()):
         if name in offered or (i == 0 and name not in _NAMED and parameter.kind == parameter.POSITIONAL_OR_KEYWORD):

@@ -1,4 +1,4 @@
-"""The actor of a `TeamModel`: the built-in encoders and heads, and between them a cell in which the agents talk."""
+"""The encoder of a `TeamModel`: the built-in encoders, and after them a cell in which the agents talk."""
 
 import functools
 import math
@@ -10,13 +10,12 @@ from torch.nn.functional import logsigmoid
 from torch.utils._pytree import tree_map
 
 from marl.errors import UserError
-from marl.nets.actor import Actor
 from marl.nets.bypass import find_bypass
-from marl.nets.distributions import CompositeDistribution, Style
-from marl.nets.encoders import Batch, Encoder, copies_of
+from marl.nets.distributions import CompositeDistribution
+from marl.nets.encoders import Batch, Encoder, copies_of, nested
 from marl.nets.models import TeamModel
 from marl.nets.modules import PROBE_ROWS, Stacked
-from marl.nets.own_networks import nested, spec_of
+from marl.nets.networks import spec_of
 from marl.nets.sending import Unrolled, intervening
 from marl.nets.stacking import Linear
 from marl.randomness import Random
@@ -61,19 +60,19 @@ class StackedCell(Stacked):
     """`Unrolled` for every seed."""
 
     def __init__(self, rng: Random, model: TeamModel, group: Group) -> None:
-        offered = {"observation": spec_of(group.observations, 2), "n_agents": group.n_agents}
+        offered = {"observation": spec_of(group.observations), "n_agents": group.n_agents}
         lead = (PROBE_ROWS, 1, group.n_agents)
         steps = {
             "code": torch.arange(math.prod(lead) * model.memory_size).sin().view(*lead, -1),
             "active": torch.ones(lead, dtype=torch.bool),
             "threshold": torch.zeros(lead),
-            "observation": nested(group.observations, [space.example(*lead) for space in group.observations], 2),
+            "observation": nested(group.observations, [space.example(*lead) for space in group.observations]),
         }
 
         def build(rng: Random) -> Unrolled:
             return Unrolled(rng, model, offered)
 
-        build.__name__, self._own = type(model).__name__, not type(model).__module__.startswith("marl.")
+        build.__name__ = type(model).__name__
         super().__init__(rng, build, {}, lambda _: (steps, {}))
         self._model, self._group = model, group
 
@@ -95,10 +94,6 @@ class StackedCell(Stacked):
         assert isinstance(self.module, Unrolled)
         return find_bypass(self.module, self._group, self._model.memory_size, drops=self._model.drop > 0)
 
-    @property
-    def is_users(self) -> bool:
-        return self._own
-
 
 class TeamEncoder(Encoder):
     """Encodes each agent's observation, and runs the model's cell on the whole group.
@@ -110,9 +105,15 @@ class TeamEncoder(Encoder):
     """
 
     sees_group = True
-    _group: Group
+    group: Group
 
     def __init__(self, rng: Random, inputs: Any, model: TeamModel, memory_key: Key, group: Group) -> None:
+        if copies_of(group, model) > 1:
+            cause = "model.share_parameters is false" if group.shared else "the game forbids it"
+            raise UserError(
+                f"{type(model).__name__} is one network for all of '{group.name}', but they may not share weights: "
+                f"{cause}. Share them, with model.agent_id=true to tell them apart, or use model=gru."
+            )
         super().__init__(rng, inputs, model, memory_key, group)
         self._model = model
         # A one-hot vector counts as one input, or the codes of many categories would all start near zero, and alike.
@@ -121,28 +122,27 @@ class TeamEncoder(Encoder):
         self.team_cell = StackedCell(self.rng, model, group)
         self.n_out, self.state_size = 2 * model.memory_size, model.memory_size * (model.recurrent and group.memory)
         self.gate_key, self.drop_key = (group.name, "talks"), (group.name, "drop_seed")
-        self.gated = "gate" in self.team_cell.probe()
+        self.gated, self.drops = "gate" in self.team_cell.probe(), bool(model.drop) and group.n_agents > 1
 
-    def forward(self, batch: Batch) -> Any:
-        if not self.state_size:
-            return self.step(batch)[0]
-        steps = self._inputs(batch) | {"starts": self._group.starts(batch)}
-        return self._features(steps, self.team_cell(steps, memory=batch[self.memory_key][:, :, 0]))
+    def _unroll(self, batch: Batch) -> tuple[Any, Tensor]:
+        steps = self._inputs(batch) | {"starts": self.group.starts(batch)}
+        outputs = self.team_cell(steps, memory=batch[self.memory_key][:, :, 0])
+        return self._features(steps, outputs), outputs["state"]
 
     def step(self, data: Any) -> tuple[Any, Tensor | None]:
         if intervening():  # A policy that was loaded has not been verified.
             self.team_cell.require_send()
-        steps, lead = self._inputs(data), data[self._group.name, "active"].shape[:-1]
+        steps, lead = self._inputs(data), data[self.group.name, "active"].shape[:-1]
         rows = tree_map(lambda x: x.flatten(1, len(lead) - 1).unsqueeze(2), steps)
         outputs = self.team_cell(rows, memory=data[self.memory_key] if self.state_size else None)
         outputs = {name: x.reshape(*lead, *x.shape[3:]) for name, x in outputs.items()}
         return self._features(steps, outputs), outputs["state"] if self.state_size else None
 
     def _inputs(self, data: Batch) -> dict[str, Any]:
-        group, active = self._group, data[self._group.name, "active"]
+        group, active = self.group, data[self.group.name, "active"]
         steps = {"code": self.embed(self._encode(data)).tanh(), "active": active, "threshold": self._threshold(data)}
         if "observation" in self.team_cell.module.takes:  # type: ignore[operator]
-            steps["observation"] = nested(group.observations, [data[space.key] for space in group.observations], 2)
+            steps["observation"] = nested(group.observations, [data[space.key] for space in group.observations])
         if (seeds := data.get(self.drop_key, None)) is not None:
             draws = Random(seeds.long().flatten(), "drop").uniform(self._model.rounds, group.n_agents)
             steps["delivered"] = draws.unflatten(0, active.shape) >= self._model.drop
@@ -152,38 +152,10 @@ class TeamEncoder(Encoder):
         """What makes a gate do as the batch recorded, or sample if the policy explores, or else be greedy."""
         if self.gated and (talks := data.get(self.gate_key, None)) is not None:
             return torch.where(talks, -torch.inf, torch.inf)
-        if self.gated and (noise := data.get((self._group.name, "noise"), None)) is not None:
+        if self.gated and (noise := data.get((self.group.name, "noise"), None)) is not None:
             return noise[..., -1].logit()
-        return torch.zeros_like(data[self._group.name, "active"], dtype=torch.float32)
+        return torch.zeros_like(data[self.group.name, "active"], dtype=torch.float32)
 
     def _features(self, steps: dict[str, Any], outputs: dict[str, Tensor]) -> tuple[Tensor, Gate | None]:
         gate = Gate(self.gate_key, outputs["gate"], outputs["gate"] > steps["threshold"]) if self.gated else None
         return torch.cat([steps["code"], outputs["state"]], -1), gate
-
-
-class TeamActor(Actor):
-    """Its noise has a number for each component of an action, then one for dropping messages and one for a gate."""
-
-    encoder: TeamEncoder
-    encoder_class = TeamEncoder
-
-    def __init__(self, rng: Random, group: Group, model: TeamModel, style: Style) -> None:
-        if copies_of(group, model) > 1:
-            cause = "model.share_parameters is false" if group.shared else "the game forbids it"
-            raise UserError(
-                f"{type(model).__name__} is one network for all of '{group.name}', but they may not share weights: "
-                f"{cause}. Share them, with model.agent_id=true to tell them apart, or use model=gru."
-            )
-        super().__init__(rng, group, model, style)
-        self.talks, self._drop_column = group.n_agents > 1, self.noise_size
-        self.carried = (self.encoder.drop_key,) * bool(model.drop and self.talks)
-        self.recorded = (self.encoder.gate_key,) * self.encoder.gated
-        self.noise_size += len(self.carried) + len(self.recorded)
-
-    def carry(self, data: Data, noise: Tensor) -> Data:
-        """A whole number for each receiver, from which the messages that it misses follow."""
-        return {self.encoder.drop_key: (noise[..., self._drop_column, None] * 2**23).floor()}
-
-    def distribution(self, features: Any, data: Batch, repeats: int = 1) -> CompositeDistribution:
-        actions = super().distribution(features[0], data, repeats)
-        return actions if features[1] is None else GatedDistribution(actions, features[1])

@@ -1,0 +1,25 @@
+# What the short names and keys of a config stand for. A copy of any of these classes can take its place.
+speaker:
+  mlp: marl.methods.speakers.MLPSpeaker
+  gru: marl.methods.speakers.GRUSpeaker
+  lstm: marl.methods.speakers.LSTMSpeaker
+  transformer: marl.methods.speakers.TransformerSpeaker
+  vq: marl.methods.vector_quantised.VQSpeaker
+listener:
+  gru: marl.methods.listeners.GRUListener
+  lstm: marl.methods.listeners.LSTMListener
+  transformer: marl.methods.listeners.TransformerListener
+channel:
+  continuous: marl.methods.continuous_channel.ContinuousChannel
+fine_tune:
+  speaker: marl.methods.fine_tuning.Speaker
+  listener: marl.methods.fine_tuning.Listener
+loss:
+  positive_signalling: marl.methods.communication_losses.PositiveSignalling
+  positive_listening: marl.methods.communication_losses.PositiveListening
+callback:
+  schedules: marl.methods.schedules.Schedules
+  resets: marl.methods.resets.PopulationResets
+  language: marl.methods.language_logging.LanguageLogging
+measure:
+  ease_of_teaching: marl.methods.teaching.ease_of_teaching
