@@ -139,4 +139,4 @@ class DIALLoss(LossModule):
         future = torch.where(acts, value, theirs).masked_fill(contract.terminated(minibatch), 0)
         target = reward + gamma * until_next_turn(contract, minibatch, reward, future, gamma)
         shares = target.split([group.n_agents for group in contract.groups], -1)
-        return {group.name: own for group, own in zip(contract.groups, shares, strict=True)}
+        return {group.name: share for group, share in zip(contract.groups, shares, strict=True)}

@@ -134,7 +134,7 @@ class GumbelLoss(LossModule):
             else:
                 message = head.relaxed(rng, self.temperature, self.algo.straight_through)
             if not actor.frozen:
-                quantising.extend((own[..., 0] * active).sum(2).mean(1) for own in getattr(head, "losses", ()))
+                quantising.extend((loss[..., 0] * active).sum(2).mean(1) for loss in getattr(head, "losses", ()))
             # Each position sums to the chance that it is sent, so this is the expected length.
             costs.append(link.length_cost * (message.sum(-1) * active).sum(2).mean(1))
             if link.as_played:

@@ -180,7 +180,7 @@ class IQLLoss(_ValueLoss):
         self.target_waiting = target_of(self.waiting)
         network = TensorDictModule(_best, in_keys=["action_value"], out_keys=["chosen_action_value"])
         self.dqn = DQNLoss(network, action_space="categorical", delay_value=False, reduction="none")
-        self.dqn.make_value_estimator(gamma=algo.gamma)
+        self.dqn.make_value_estimator(gamma=algo.gamma, device=self.owner.device)
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         contract, gamma = self.policy.contract, self.algo.gamma
@@ -221,7 +221,7 @@ class MixerLoss(_ValueLoss):
             delay_value=False,
         )
         self.qmixer.set_keys(action_value="action_value", action="action", local_value="local_value")
-        self.qmixer.make_value_estimator(gamma=algo.gamma)
+        self.qmixer.make_value_estimator(gamma=algo.gamma, device=self.owner.device)
 
     def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
         contract, after = self.policy.contract, minibatch["next"]
@@ -229,9 +229,9 @@ class MixerLoss(_ValueLoss):
         active, reward = contract.team(minibatch, "active"), contract.team(after, "reward").mean(-1, keepdim=True)
         future = self.mixer.mix(future, self.target_mixer(minibatch, at_next=True)).masked_fill(after["terminated"], 0)
         if contract.waits:
-            own = until_next_turn(contract, minibatch, reward, future.expand_as(active), self.algo.gamma)
+            by_agent = until_next_turn(contract, minibatch, reward, future.expand_as(active), self.algo.gamma)
             acting = active.sum(-1, keepdim=True)
-            future = torch.where(acting > 0, (own * active).sum(-1, keepdim=True) / acting, future)
+            future = torch.where(acting > 0, (by_agent * active).sum(-1, keepdim=True) / acting, future)
         data = {
             "action_value": values,
             "action": actions,

@@ -19,7 +19,7 @@ class StandaloneLoss(LossModule):
         super().__init__()
         self.networks = learner.networks
         self.learner, self._rng, self._frames = learner, rng, 0
-        self._auxiliary = [(name, StackedLoss(own, learner.policy)) for name, own in learner.algo.auxiliary_losses()]
+        self._auxiliary = [(name, StackedLoss(term, learner.policy)) for name, term in learner.algo.auxiliary_losses()]
         learner.before_collecting(0)
 
     def prepare(self, rollout: TensorDictBase) -> TensorDictBase:

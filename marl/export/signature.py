@@ -38,7 +38,7 @@ class Signature(nn.Module):
         by_index = actor.encoder.copies > 1 or actor.encoder.knows_agent
         by_statistics = any(len(normaliser.loc) > 1 for normaliser in self.normalisers.values())
         self.agents_differ = (by_index or by_statistics) and not actor.encoder.sees_group
-        self.lead = (self.group.n_agents,) * actor.encoder.sees_group
+        self.lead = (self.group.n_agents,) if actor.encoder.sees_group else ()
         """After the batch, in every tensor of the file: the agents, if the network sees them all at once."""
         self.actions = [action.space for action in self.group.actions]
 
@@ -98,8 +98,12 @@ class Signature(nn.Module):
         return {key: x[0][torch.arange(size), rows[self.agent_key]] for key, x in out.items()}
 
     def _input_keys(self) -> list[Key]:
-        keys = [space.key for space in self.group.inputs] + [(self.group.name, "active")] * len(self.lead)
-        return keys + [self.agent_key] * self.agents_differ + [self.memory_key] * bool(self.memory_size)
+        optional = {
+            (self.group.name, "active"): self.lead,
+            self.agent_key: self.agents_differ,
+            self.memory_key: self.memory_size,
+        }
+        return [space.key for space in self.group.inputs] + [key for key, needed in optional.items() if needed]
 
 
 def name_of(key: Key) -> str:

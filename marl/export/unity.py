@@ -151,8 +151,8 @@ class UnitySignature(Signature):
         def part(space: Space) -> dict[str, Any]:
             return {"name": name_of(space.key), "shape": list(space.shape), **self.values_of(space)}
 
-        own = [part(s) if _is_sensor(s) else {"image": part(s), "divided_by": white(s)} for s in self._own]
-        return {f"obs_{i}": about for i, about in enumerate(own)} | {
+        sensors = [part(s) if _is_sensor(s) else {"image": part(s), "divided_by": white(s)} for s in self._own]
+        return {f"obs_{i}": about for i, about in enumerate(sensors)} | {
             self._vector_name: parts(self._vector, _size),
             "action_masks": parts(self._discrete, _values),
             "continuous_actions": parts(self._continuous, _size),

@@ -58,10 +58,9 @@ class Speaker(Stacked):
 
         offered = {"action": space.spec(), "size": model.message_size, "activation": model.activation}
         require_constructor("model.speaker", model.part("speaker"), offered)
-        # A module without weights leaves the random numbers to the layers after it.
-        super().__init__(
-            rng.fork("speaker") if context_is_logits(model) else rng, model.part("speaker"), offered, example
-        )
+        if context_is_logits(model):  # It has no weights, so it leaves the random numbers to the layers after it.
+            rng = rng.fork("speaker")
+        super().__init__(rng, model.part("speaker"), offered, example)
         self._copies = copies
         self.context_size = getattr(self.module, "context_size", model.message_size)
         self.quantises = bool(getattr(self.module, "quantises", False))
@@ -84,7 +83,8 @@ class Speaker(Stacked):
 
 def context_is_logits(model: ModelConfig) -> bool:
     """Whether the speaker only passes on the outputs of the hidden layers, so that its symbols are independent."""
-    return bool(getattr(getattr(speaker := model.part("speaker"), "func", speaker), "context_is_logits", False))
+    speaker = model.part("speaker")
+    return bool(getattr(getattr(speaker, "func", speaker), "context_is_logits", False))
 
 
 def speaker_for(rng: Random, space: Space, model: ModelConfig, copies: int) -> Speaker | None:

@@ -1,5 +1,6 @@
 """The actors of all groups, as one TensorDictModule."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -228,7 +229,8 @@ class Policy(TensorDictModule):
         """One group's actions and next memory, and the log-probability where its actor acted."""
         name, active = actor.group.name, data[actor.group.name, "active"]
         features, after = actor.encoder.step(data if noise is None else data | {(name, "noise"): noise})
-        with repeated_instances(self.repeats if noise is not None and self.contract.one_step else 1):
+        repeated = self.repeats > 1 and noise is not None and self.contract.one_step
+        with repeated_instances(self.repeats) if repeated else contextlib.nullcontext():
             joint = actor.distribution(features, data)
         actions = joint.mode() if noise is None else joint.sample(noise, actor.exploration)
         if noise is not None and self.first_is_greedy and not actor.frozen:

@@ -120,7 +120,8 @@ class TeamEncoder(Encoder):
         unlit = sum(leaf.n_out - leaf.n_out // leaf.spaces[0].n for leaf, _ in self.leaves if leaf.label == "one-hot")
         self.embed = Linear(self.rng, self.n_out, model.memory_size, math.sqrt(self.n_out / (self.n_out - unlit)))
         self.team_cell = StackedCell(self.rng, model, group)
-        self.n_out, self.state_size = 2 * model.memory_size, model.memory_size * (model.recurrent and group.memory)
+        self.n_out = 2 * model.memory_size
+        self.state_size = model.memory_size if model.recurrent and group.memory else 0
         self.gate_key, self.drop_key = (group.name, "talks"), (group.name, "drop_seed")
         self.gated, self.drops = "gate" in self.team_cell.probe(), bool(model.drop) and group.n_agents > 1
 

@@ -32,8 +32,8 @@ def policy_for_seed(policy: Policy, index: int) -> Policy:
     if policy.stack == 1:
         return policy
     whole, rng = policy.whole, Random.from_seeds([index], next(policy.parameters()).device)
-    own = Policy(rng, whole.contract, whole.model, [for_seed(actor, index, whole.stack) for actor in whole.actors])
-    return own.for_groups(*(actor.group.name for actor in policy.actors))
+    alone = Policy(rng, whole.contract, whole.model, [for_seed(actor, index, whole.stack) for actor in whole.actors])
+    return alone.for_groups(*(actor.group.name for actor in policy.actors))
 
 
 class ActorView(nn.Module):
@@ -63,11 +63,11 @@ class ActorView(nn.Module):
 
     def forward(self, batch: TensorDictBase, silence: bool = False) -> "Outputs":
         """The outputs for a batch `[env, time]`; with `silence`, as if no message were heard."""
-        own = batch.select(self.name, "is_init").unsqueeze(0)
+        stacked = batch.select(self.name, "is_init").unsqueeze(0)
         for space in self._actor.group.observations if silence else ():
             if space.message:  # A float message is read as one-hot rows.
-                own = own.copy().set(space.key, 0 * space.symbols(own[space.key]).flatten(-2))
-        return Outputs(self._actor, own)
+                stacked = stacked.copy().set(space.key, 0 * space.symbols(stacked[space.key]).flatten(-2))
+        return Outputs(self._actor, stacked)
 
     def shares_network(self, other: "ActorView") -> bool:
         """Whether both have the very same weights, as with `groups.NAME.same_as`."""

@@ -32,7 +32,7 @@ class _Adam:
         self.sizes = [p.numel() // self.stack for p in self.parameters]
         rates = [a.lr if name.startswith("actor") or a.critic_lr is None else a.critic_lr for a in algos]
         self.scheduled = isinstance(rates[0], Tensor)
-        self.rate, self.limit = (_column(own, device) for own in (rates, [algo.max_grad_norm for algo in algos]))
+        self.rate, self.limit = (_column(values, device) for values in (rates, [algo.max_grad_norm for algo in algos]))
         self.scale = torch.ones(self.stack, 1, device=device)
         self.clip_apart = _clipping_apart(network, self.parameters, self.stack) if self.algo.independent else None
         stacked = (part for part in network.modules() if isinstance(part, Stacked))
@@ -54,8 +54,8 @@ class _Adam:
         move = mean * (self.rate * (self.scale / mean_share)) / ((square / square_share).sqrt() + EPSILON)
         weights: list[Tensor] = list(self.parameters)
         moves = [
-            (own * self.factors[weight] if weight in self.factors else own).reshape(weight.shape)
-            for weight, own in zip(weights, move.split(self.sizes, 1), strict=True)
+            (share * self.factors[weight] if weight in self.factors else share).reshape(weight.shape)
+            for weight, share in zip(weights, move.split(self.sizes, 1), strict=True)
         ]
         torch._foreach_sub_(weights, moves)
 
@@ -91,7 +91,9 @@ class _FromTorch(_Adam):
             for seed in range(self.stack)
         ]
         try:
-            self.optimisers = [build(self._grouped(own), lr=self._first_rate(i)) for i, own in enumerate(self.views)]
+            self.optimisers = [
+                build(self._grouped(views), lr=self._first_rate(i)) for i, views in enumerate(self.views)
+            ]
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"algo.optimiser cannot be {name_of(build)} with these keys and networks: {error}"
@@ -108,9 +110,11 @@ class _FromTorch(_Adam):
     def _grouped(self, views: Mapping[nn.Parameter, list[Tensor]]) -> list[Any]:
         """One seed's weights, in a parameter group for each factor of the learning rate if there are any."""
         groups: dict[float, list[Tensor]] = {}
-        for weight, own in views.items():
-            groups.setdefault(self.factors.get(weight, 1.0), []).extend(own)
-        return [{"params": own, "lr_factor": factor} for factor, own in groups.items()] if self.factors else groups[1.0]
+        for weight, members in views.items():
+            groups.setdefault(self.factors.get(weight, 1.0), []).extend(members)
+        if not self.factors:
+            return groups[1.0]
+        return [{"params": members, "lr_factor": factor} for factor, members in groups.items()]
 
     def _first_rate(self, seed: int) -> float:
         return float(self.rate.expand(self.stack, 1)[seed])
@@ -122,8 +126,8 @@ class _FromTorch(_Adam):
                 group["lr"] = rate * group.get("lr_factor", 1.0)
 
     def step(self, gradient: Tensor, mean_share: Tensor, square_share: Tensor) -> None:
-        for optimiser, own, row in zip(self.optimisers, self.views, gradient, strict=True):
-            views = [x for xs in own.values() for x in xs]
+        for optimiser, by_weight, row in zip(self.optimisers, self.views, gradient, strict=True):
+            views = [x for xs in by_weight.values() for x in xs]
             for view, part in zip(views, row.split([x.numel() for x in views]), strict=True):
                 view.grad = part.view_as(view)
             optimiser.step()
@@ -137,8 +141,8 @@ class _FromTorch(_Adam):
         return {PER_SEED: [optimiser.state_dict() for optimiser in self.optimisers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for optimiser, own in zip(self.optimisers, state[PER_SEED], strict=True):
-            optimiser.load_state_dict(own)
+        for optimiser, stored in zip(self.optimisers, state[PER_SEED], strict=True):
+            optimiser.load_state_dict(stored)
 
 
 class Optimiser:
@@ -164,11 +168,12 @@ class Optimiser:
         self._parts: dict[str, _Adam] = {}
         self._clipped: dict[str, list[str]] = {}
         for name, network in networks.items():
-            own = (apart or {}).get(name, algos)
+            settings = (apart or {}).get(name, algos)
             if any(p.requires_grad for p in network.parameters()):
-                self._parts[name] = (_FromTorch if callable(own[0].optimiser) else _Adam)(name, network, own, device)
-                limits = zip(own, algos, strict=True)
-                alike = own is not algos and all(_same(a.max_grad_norm, b.max_grad_norm) for a, b in limits)
+                kind = _FromTorch if callable(settings[0].optimiser) else _Adam
+                self._parts[name] = kind(name, network, settings, device)
+                limits = zip(settings, algos, strict=True)
+                alike = settings is not algos and all(_same(a.max_grad_norm, b.max_grad_norm) for a, b in limits)
                 self._clipped.setdefault("actor" if alike else name, []).append(name)
         self.parameters = {name: part.parameters for name, part in self._parts.items()}
         self.gradients = [part.gradient for part in self._parts.values()]
@@ -211,12 +216,12 @@ class Optimiser:
         for label, names in self._clipped.items():
             each = [self._parts[name].gradient.norm(dim=1) for name in names]
             norms[f"grad_norm_{label}"] = norm = each[0] if len(each) == 1 else torch.stack(each).norm(dim=0)
-            for name, own in zip(names, each, strict=True):
+            for name, alone in zip(names, each, strict=True):
                 part, gradient = self._parts[name], self._parts[name].gradient
                 if part.clip_apart:
                     gradient = part.clip_apart(gradient, part.limit)
                 else:
-                    gradient = gradient * _clip_factor((own if part.algo.independent else norm)[:, None], part.limit)
+                    gradient = gradient * _clip_factor((alone if part.algo.independent else norm)[:, None], part.limit)
                 part.step(gradient, *shares)
         return norms
 
@@ -244,7 +249,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _plain(weight: Tensor) -> Tensor:
-    """Without the member dimension of a built-in layer."""
+    """Drop the member dimension of a `Linear`, so that an optimiser sees a matrix."""
     return weight[0] if weight.ndim == 3 and len(weight) == 1 else weight
 
 

@@ -345,6 +345,15 @@ def test_an_iterator_is_refused_before_the_first_batch(brief):
     assert not marl.Run("run").metrics
 
 
+def test_an_iterator_over_a_list_is_refused_only_once_it_has_moved():
+    owner = types.SimpleNamespace(numbers=iter([1, 2]))
+    holdings = Holdings(owner, rebuilt=True)
+    assert holdings.state_dict() == {}
+    next(owner.numbers)
+    with pytest.raises(marl.UserError, match="holds an iterator"):
+        holdings.state_dict()
+
+
 def test_seeds_that_would_share_a_games_state_are_refused(brief):
     assert len(brief(Game(), seeds=[0, 1])) == 2
     with pytest.raises(marl.UserError, match="`visits`, which all seeds of a stack would share"):

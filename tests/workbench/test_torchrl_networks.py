@@ -4,8 +4,9 @@ import functools
 
 import pytest
 import torch
+import torchrl.modules
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.distributions import Categorical, Normal
 from torchrl.modules import (
@@ -63,8 +64,13 @@ def unshared(observation, action, n_agents):
     return multi_agent(observation, action, n_agents, shared=False)
 
 
+def hybrid(observation, action):
+    heads = [TensorDictModule(nn.LazyLinear(2 if name == "fire" else 3), ["observation"], [name]) for name in action]
+    return TensorDictSequential(*heads)
+
+
 def critic(observation):
-    return ValueOperator(nn.Linear(observation.shape[0], 1))
+    return ValueOperator(torchrl.modules.MLP(observation.shape[0], 1, num_cells=[8]))
 
 
 @pytest.mark.sampled(every=2)
@@ -80,6 +86,11 @@ def critic(observation):
 def test_it_trains_just_as_the_plain_module_inside_it(brief, task, algo, network):
     wrapped, inside = (brief(task, algo, seeds=[0, 1], model={"network": x})[1] for x in (network, plain))
     assert wrapped.metrics == inside.metrics
+
+
+def test_a_dict_of_actions_has_an_out_key_for_each(brief):
+    run = brief(probes.Hybrid(), model={"network": hybrid})
+    assert marl.evaluate(marl.load(run)) == run.summary["eval"]
 
 
 def test_a_tanh_normal_keeps_its_mean_and_its_deviation():
