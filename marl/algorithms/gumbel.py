@@ -101,6 +101,7 @@ class GumbelLearner(Learner):
     algo: Gumbel
     loss: "GumbelLoss"
     trains_quantisers = draws_at_once = True
+    unsaved = (*Learner.unsaved, "loss")  # Its temperature is set anew before each rollout.
 
     def before_collecting(self, frames: int) -> None:
         self.loss.temperature.fill_(self.algo.temperature_at(frames))

@@ -146,7 +146,7 @@ def test_a_users_encoder_is_sized_stacked_trained_and_resumed(brief, task, encod
     before = marl.load(short[1], "last").actors[0].encoder.senses[0].module
     resumed = marl.resume(short[0].dir.parent, frames=128)
     after = marl.load(short[1], "last").actors[0].encoder.senses[0].module
-    assert after.n_out == size and not torch.equal(before.tensor_0, after.tensor_0)
+    assert after.n_features() == size and not torch.equal(before.tensor_0, after.tensor_0)
     assert_identical_runs(resumed[1], brief(task, "maddpg", frames=128, **config)[1])
 
 
