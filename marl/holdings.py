@@ -8,6 +8,7 @@ other handles are left as the resumed run has made them.
 import enum
 import functools
 import io
+import operator
 import random
 import sys
 import types
@@ -126,6 +127,8 @@ class _Writer:
     def _content(self, x: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(x, Tensor | np.ndarray) and self._is_large_and_unchanged(x):
             return _KEPT
+        if isinstance(x, Tensor) and x.is_meta:  # It has no values, as in the template of a MultiAgentMLP.
+            return _KEPT
         if isinstance(x, Tensor):
             gradient = self.write(x.grad, (*path, "grad")) if x.is_leaf else None
             traits = isinstance(x, nn.Parameter), x.requires_grad and x.is_leaf, x.is_cpu
@@ -156,7 +159,7 @@ class _Writer:
                 return "plain", plain_data.encode(x, torch.device("cpu"))
             except plain_data.Opaque:
                 pass
-        elif isinstance(x, Iterator) and not isinstance(x, io.IOBase) and not self._noting:
+        elif isinstance(x, Iterator) and not isinstance(x, io.IOBase) and self._may_have_moved(x):
             raise UserError(
                 f"{self._owner.__name__}.{path[0]} holds an iterator, whose place no checkpoint can keep. Count in a "
                 "number instead, or write state_dict and load_state_dict."
@@ -185,6 +188,14 @@ class _Writer:
                 return _KEPT
         self._handles = handles
         return "object", (_names_of(kind), attributes)
+
+    def _may_have_moved(self, iterator: Iterator[Any]) -> bool:
+        """One over a list tells how much is left. TorchRL's `MLP` keeps those that it was built from."""
+        left = operator.length_hint(iterator, -1)
+        if self._noting:
+            self._large[id(iterator)] = iterator, left
+            return False
+        return left < 0 or self._large.get(id(iterator), (None, None))[1] != left
 
     def _is_large_and_unchanged(self, x: Any) -> bool:
         if x.nbytes < LARGE or not (self._noting or id(x) in self._large):

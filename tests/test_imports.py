@@ -24,7 +24,7 @@ LAYERS = [
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},
     {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data", "holdings"},
-    {"errors", "splitmix", "cache", "version", "precision", "handover"},
+    {"errors", "splitmix", "cache", "version", "precision", "handover", "shipped"},
 ]
 AS_A_USER = {("starter", "game"), ("starter", "network")}
 AS_A_USER |= {("methods", path.stem) for path in (ROOT / "marl/methods").glob("*.py")}
@@ -47,10 +47,16 @@ def imports():
 def test_imports_point_down_and_never_in_a_circle():
     sideways = graphlib.TopologicalSorter()
     for (_, package, *module), names in imports():
-        for other in {name[1] for name in names if name[0] == "marl"} - {package, "methods"}:
+        for other in {name[1] for name in names if name[0] == "marl"} - {package}:
             assert DEPTH[other] >= DEPTH[package], f"{package}/{module} imports {other}"
             sideways.add(package, other)
     sideways.prepare()
+
+
+def test_only_conf_names_the_methods():
+    naming = {path for path in (ROOT / "marl").rglob("*.py") if "marl.methods" in path.read_text(encoding="utf-8")}
+    outside = [path.relative_to(ROOT / "marl") for path in naming]
+    assert {path.parts[0] for path in outside} <= {"__init__.py", "methods", "runs"}  # Trust and migrations.
 
 
 def test_hydra_stays_at_the_edge():

@@ -101,6 +101,7 @@ class GumbelLearner(Learner):
     algo: Gumbel
     loss: "GumbelLoss"
     trains_quantisers = draws_at_once = True
+    unsaved = (*Learner.unsaved, "loss")  # Its temperature is set anew before each rollout.
 
     def before_collecting(self, frames: int) -> None:
         self.loss.temperature.fill_(self.algo.temperature_at(frames))
@@ -134,7 +135,7 @@ class GumbelLoss(LossModule):
             else:
                 message = head.relaxed(rng, self.temperature, self.algo.straight_through)
             if not actor.frozen:
-                quantising.extend((own[..., 0] * active).sum(2).mean(1) for own in getattr(head, "losses", ()))
+                quantising.extend((loss[..., 0] * active).sum(2).mean(1) for loss in getattr(head, "losses", ()))
             # Each position sums to the chance that it is sent, so this is the expected length.
             costs.append(link.length_cost * (message.sum(-1) * active).sum(2).mean(1))
             if link.as_played:

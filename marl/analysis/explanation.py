@@ -12,16 +12,15 @@ from marl.algorithms.base import Learner
 from marl.config.schema import RunConfig
 from marl.envs.tasks import open_env, whole_blocks
 from marl.nets.actor import Actor, BaseActor
-from marl.nets.critics import Critic, action_features
+from marl.nets.critics import Critic, CriticEncoder, action_features
 from marl.nets.distributions import ActionValues, CategoricalDistribution, Head, SquashedGaussian, Style, choice_kind
 from marl.nets.encoders import Encoder
 from marl.nets.messages import AutoregressiveDistribution
 from marl.nets.modules import name_of
-from marl.nets.own_critic import OwnCritic
 from marl.nets.pointer import Pointer
 from marl.nets.policy import Policy
 from marl.nets.stacking import MLP
-from marl.nets.team_actor import TeamEncoder
+from marl.nets.team import TeamEncoder
 from marl.partners.policies import policy_of
 from marl.randomness import Random
 from marl.specs.contract import Contract
@@ -69,8 +68,8 @@ def _actor(actor: BaseActor, policy: Policy, batch: TensorDictBase) -> Iterator[
     yield f"{group.name}: {team} at step {t}" + ", waiting" * (not batch[group.name, "active"][here])
     for space in group.observations:
         yield _row("sees", f"{_spec(space)} = {_values(batch[space.key][here])}")
-    if isinstance(actor, Actor):
-        yield from _network(actor, policy.contract)
+    if isinstance(actor, Actor) and isinstance(encoder, Encoder):
+        yield from _network(actor, encoder, policy.contract)
     else:
         yield _row(
             "network",
@@ -94,8 +93,8 @@ def _actor(actor: BaseActor, policy: Policy, batch: TensorDictBase) -> Iterator[
     yield _row("reward", _values(batch["next", group.name, "reward"][here]) + ending)
 
 
-def _network(actor: Actor, contract: Contract) -> Iterator[str]:
-    for part in _encoder(actor.encoder, contract):
+def _network(actor: Actor, encoder: Encoder, contract: Contract) -> Iterator[str]:
+    for part in _encoder(encoder, contract):
         yield _row("encoder", part)
     yield _row("layers", _layers(actor.body))
     if any(actor.points):
@@ -148,7 +147,7 @@ def _critics(learner: Learner, batch: TensorDictBase) -> Iterator[str]:
             continue
         critics = [module for module in network.modules() if isinstance(module, Critic)]
         first = critics[0] if critics else network
-        if isinstance(first, OwnCritic):
+        if isinstance(first, Critic) and isinstance(first.encoders[0], CriticEncoder):
             found, own = True, first.encoders[0].network
             yield f"{name}: {own.label}, one for each group, on {', '.join(own.takes)}"
         encoders = [module for module in first.modules() if isinstance(module, Encoder)]

@@ -18,6 +18,7 @@ from marl.errors import UserError
 from marl.launch.execution import choose_execution
 from marl.launch.lifetime import open_trainer
 from marl.nets.actor import Actor
+from marl.nets.encoders import Encoder
 from marl.nets.modules import name_of
 from marl.nets.policy import Policy
 from marl.partners.policies import borrow, describe_start, policy_of, warm_start
@@ -92,7 +93,7 @@ def _describe(contract: Contract, policy: Policy) -> Iterator[str]:
             continue
         encoders = {space.key: name_of(actor.model.network) for space in group.observations}
         pointing = [False] * len(group.actions)
-        if isinstance(actor, Actor):
+        if isinstance(actor, Actor) and isinstance(actor.encoder, Encoder):
             encoders = {space.key: leaf.label for leaf, _ in actor.encoder.leaves for space in leaf.spaces}
             pointing = actor.points
         for space in group.observations:

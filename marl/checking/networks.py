@@ -28,7 +28,7 @@ def check_networks(config: RunConfig, contract: Contract, rng: Random) -> Iterat
         yield Finding(sound, "failed", str(error))
         return
     networks = nn.ModuleList(updater.learner.networks for updater in updaters)
-    parts = {part.label: part for part in networks.modules() if isinstance(part, Stacked) and part.is_users}
+    parts = {part.label: part for part in networks.modules() if isinstance(part, Stacked)}
     if parts:
         yield Finding(sound, "ok")
     for label, part in parts.items():
@@ -38,7 +38,7 @@ def check_networks(config: RunConfig, contract: Contract, rng: Random) -> Iterat
 
 def _stacks(part: Stacked) -> str | None:
     part.probe()
-    return part.why_unstacked and f"It trains, but once for each seed, which is slower: {part.why_unstacked}."
+    return part.stacker.why_not and f"It trains, but once for each seed, which is slower: {part.stacker.why_not}."
 
 
 def _compiles(part: Stacked, rng: Random) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 from marl.analysis.language import analyse_table
 from marl.data.cells import printable
 from marl.errors import UserError
+from marl.shipped import shipped
 
 SHOWN_ENTRIES = 64
 RUN_OPTIONS = ("checkpoint", "episodes", "out", "teach")
@@ -48,9 +49,7 @@ def run_language(arguments: Namespace) -> None:
 
 
 def _teach(run: Path, frames: int, trust_code: bool, accept_changes: bool) -> dict[str, Any]:
-    from marl.methods.teaching import ease_of_teaching
-
-    found = ease_of_teaching(run, frames, trust_code=trust_code, accept_changes=accept_changes)
+    found = shipped("measure", "ease_of_teaching")(run, frames, trust_code=trust_code, accept_changes=accept_changes)
     curve = {"frames": found.curve.index.tolist(), "curve": found.curve.tolist()}
     return {"score": found.score, "mean": found.mean, "std": found.std, "listeners": found.curves.shape[1]} | curve
 

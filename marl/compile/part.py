@@ -35,6 +35,7 @@ class Part:
     Attributes:
         inputs: those of its latest call.
         fused: whether it is machine code of marl's own.
+        draws: whether it may draw from torch's generator.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Part:
         self._target, self._rounds, self._precision = target, rounds, PRECISION.get()
         self._function: Function = torch.set_grad_enabled(torch.is_grad_enabled())(function)
         self._values, self.check_seconds, self.fused = PythonValues(), 0.0, False
+        self.draws = True
         self._changed, self._changed_inputs = list[Tensor](), list[int]()
         self._originals, self._captured, self._addresses = list[Tensor](), list[Tensor](), list[int]()
 
@@ -131,6 +133,7 @@ class Part:
         compiler, inputs, self.fused = self._compiler, self.inputs, fused
         traced = trace(self._function, inputs, compiler.device, self._target if fused else None)
         self._originals, self._captured = traced.originals, traced.captured
+        self.draws = any(torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in traced.graph.nodes)
         self._changed, self._changed_inputs = traced.changed(), traced.changed_inputs()
         if compiler.recorder and self._changed_inputs:
             raise NotCompiled("it changes one of its inputs")

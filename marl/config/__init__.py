@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).absolute().parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-"""Inside the package in a wheel, beside it in a clone."""
+from marl.shipped import CONF as CONF
 
 
 def built_in_choices(group: str) -> list[str]:

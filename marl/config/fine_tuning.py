@@ -7,8 +7,9 @@ from typing import Any
 from marl.config.groups import GroupConfig, Groups
 from marl.errors import UserError
 from marl.nets.models import ModelConfig
+from marl.shipped import targets_of
 
-NETWORKS = {"speaker": "marl.methods.fine_tuning.Speaker", "listener": "marl.methods.fine_tuning.Listener"}
+NETWORKS = targets_of("fine_tune")
 
 
 def with_encoders(groups: Groups, task: Any, model: ModelConfig, partners: Collection[str]) -> dict[str, GroupConfig]:

@@ -57,6 +57,8 @@ class Corpus:
         data: what was read from a file, if these are not the grid.
     """
 
+    belongs_to_the_run = True  # So no checkpoint copies or compares it.
+
     def __init__(
         self,
         whole: Callable[[torch.device], Meanings],

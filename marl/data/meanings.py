@@ -71,6 +71,8 @@ class AttributeGrid:
 class FeatureTable:
     """One meaning per row of `rows`."""
 
+    belongs_to_the_run = True  # So no checkpoint copies or compares it.
+
     def __init__(
         self,
         rows: Tensor,

@@ -34,6 +34,8 @@ class Sets:
         merged: an example, in words, of values that differ and that float32 makes equal.
     """
 
+    belongs_to_the_run = True  # So no checkpoint copies or compares it.
+
     items: np.ndarray
     size: np.ndarray
     names: tuple[str, ...] = ()

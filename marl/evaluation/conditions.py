@@ -11,8 +11,7 @@ from marl.envs.tasks import Task, open_env
 from marl.errors import UserError
 from marl.evaluation.other_data import TrainingData, require_same_data
 from marl.evaluation.task_keys import nested, with_keys
-from marl.nets.actor import BaseActor
-from marl.nets.own_actor import make_actor
+from marl.nets.actor import Actor, BaseActor
 from marl.nets.policy import Policy
 from marl.partners.seating import Pool
 from marl.randomness import Random
@@ -91,7 +90,7 @@ def _resized(rng: Random, actor: BaseActor, group: Group) -> BaseActor:
     if actor.draws:
         (player := copy.copy(actor)).group = group
         return player
-    resized = make_actor(rng.fork("actor", group.name), group, actor.model, actor.style)
+    resized = Actor(rng.fork("actor", group.name), group, actor.model, actor.style)
     resized.load_state_dict(actor.state_dict())
     resized.frozen = actor.frozen
     return resized

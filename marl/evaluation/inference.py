@@ -18,6 +18,7 @@ from marl.errors import UserError
 from marl.evaluation.task_keys import task_class, with_keys
 from marl.games.picking import Picking
 from marl.nets.actor import Actor
+from marl.nets.pointer import repeated_instances
 from marl.nets.policy import Policy
 from marl.notices import log
 from marl.randomness import Random, global_seed
@@ -77,7 +78,8 @@ def solve(
             action.among.present.key: (torch.arange(n, device=device) < size[:, None])[None, :, None],
             (actor.group.name, "active"): items.new_ones((1, len(items), 1), dtype=torch.bool),
         }
-        joint = actor(data, repeats)
+        with repeated_instances(repeats):
+            joint = actor(data)
         noise = Random(keys[rows]).split(repeats).uniform(1, action.space.components)[None]
         indices: Tensor = (joint.sample(noise) if best_of else joint.mode())[action.space.key][0, :, 0]
         if judge:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
@@ -24,6 +23,7 @@ from marl.errors import UserError
 from marl.games.on_data import OnData
 from marl.randomness import Random
 from marl.settings import BadSetting, in_effect, nameable, shown
+from marl.shipped import shipped
 from marl.specs.contract import Link
 from marl.specs.spaces import one_hot, sent
 
@@ -169,7 +169,7 @@ class Signalling(Game, Channel, OnData):
 
 def _make_channel(choice: Any, keys: Mapping[str, Any]) -> Any:
     if choice == "continuous":
-        choice = importlib.import_module("marl.methods.continuous_channel").ContinuousChannel
+        choice = shipped("channel", choice)
     if isinstance(choice, type) and issubclass(choice, Channel):
         channel = choice(**keys)
     elif not isinstance(choice, Channel):

@@ -23,7 +23,7 @@ from marl.games.lever import Lever
 from marl.games.matrix import Matrix
 from marl.games.picking import Picking
 from marl.games.signalling import Signalling
-from marl.nets.critics import LocalCritics
+from marl.nets.critics import Critic
 from marl.nets.encoders import BaseEncoder
 from marl.nets.model_keys import keys_used_by
 from marl.nets.models import ModelConfig
@@ -130,7 +130,7 @@ def _model_keys(config: RunConfig, policy: Policy, teams: Teams) -> Iterator[_Ke
             places[first].append(idle_in(models[first], critics))
             continue
         for critic in critics.modules():
-            if isinstance(critic, LocalCritics):
+            if isinstance(critic, Critic) and critic.bodies:
                 for served, *parts in zip(critic.groups, critic.encoders, critic.bodies, strict=True):
                     places[served.name].append(idle_in(models[served.name], *parts))
         shared[first] = idle_in(learner.policy.critic_model, critics)

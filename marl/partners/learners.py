@@ -12,9 +12,8 @@ from marl.algorithms.off_policy import OffPolicy
 from marl.config import targets
 from marl.config.groups import Groups, algo_of, model_of, require_known_groups
 from marl.errors import UserError, unknown
-from marl.nets.actor import BaseActor
+from marl.nets.actor import Actor, BaseActor
 from marl.nets.models import ModelConfig, TeamModel
-from marl.nets.own_actor import make_actor
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.specs.contract import Contract
@@ -48,7 +47,7 @@ def make_policy(
     _require_team(contract, models, algos)
     for team in teams_of({name: [algos[name]] for name in algos}, models, [algo]):
         team.require_trainable(contract, algos, actors)
-    actors |= {g.name: make_actor(rng.fork("actor", g.name), g, models[g.name], algos[g.name].style) for g in learners}
+    actors |= {g.name: Actor(rng.fork("actor", g.name), g, models[g.name], algos[g.name].style) for g in learners}
     shares = {name: group.same_as for name, group in groups.items() if group.same_as}
     originals = [name for name in models if name not in shares]
     for name, other in shares.items():

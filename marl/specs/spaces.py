@@ -288,4 +288,5 @@ def one_hot(index: Tensor, n: int, dtype: torch.dtype = torch.float32) -> Tensor
     """One-hot encode indices, without reading a value on the host or making an int64 copy."""
     if index.is_cuda:  # There a scatter out of range would end the process, before any check could name the value.
         return (index.unsqueeze(-1) == torch.arange(n, device=index.device)).to(dtype)
-    return index.new_zeros((*index.shape, n), dtype=dtype).scatter_(-1, index.unsqueeze(-1), 1)
+    # Not in place, for which torch.vmap has no rule.
+    return index.new_zeros((), dtype=dtype).expand(*index.shape, n).scatter(-1, index.unsqueeze(-1), 1)

@@ -16,8 +16,8 @@ from marl.config.schema import RunConfig
 from marl.envs.tasks import source_of
 from marl.errors import UserError, unknown
 from marl.language.arrays import Array
+from marl.nets.actor import Actor
 from marl.nets.modules import with_frozen_matched
-from marl.nets.own_actor import make_actor
 from marl.nets.policy import Policy
 from marl.nets.stacking import PER_SEED, join_states, split_state
 from marl.nets.views import ActorView, for_seed, policy_for_seed
@@ -26,6 +26,7 @@ from marl.plain_data import Opaque, decode, encode
 from marl.randomness import Random, global_seed
 from marl.runs.folder import Run
 from marl.settings import shown
+from marl.shipped import shipped
 
 if TYPE_CHECKING:
     from marl.training.loop import Trainer
@@ -164,7 +165,7 @@ class Training:
     def new_actor(self, group: str, rng: Random) -> ActorView:
         """An untrained actor like the group's."""
         old = self._actor(group)
-        with_frozen_matched(new := make_actor(rng, old.group, old.model, old.style), old.state_dict())
+        with_frozen_matched(new := Actor(rng, old.group, old.model, old.style), old.state_dict())
         return ActorView(new, self._trainer.policy.contract)
 
     def replace_agent(self, group: str, agent: int, actor: ActorView) -> None:
@@ -189,17 +190,11 @@ class Training:
 
 def implied_callbacks(config: RunConfig) -> list[Callback]:
     """Build the callbacks that config keys stand for. They run before the user's."""
-    # Here, because these are written on the package's public names.
-    from marl.methods.language_logging import LanguageLogging
-    from marl.methods.resets import PopulationResets
-    from marl.methods.schedules import Schedules
-
-    found: list[Callback] = [Schedules(config.schedules)] if config.schedules else []
-    if (own := config.population).reset_every:
-        found += [
-            PopulationResets(own.reset, own.reset_every, own.imitation_steps, own.imitation_examples, own.imitation_lr)
-        ]
-    return [*found, LanguageLogging()]
+    found: list[Callback] = [shipped("callback", "schedules")(config.schedules)] if config.schedules else []
+    if (keys := config.population).reset_every:
+        imitation = keys.imitation_steps, keys.imitation_examples, keys.imitation_lr
+        found.append(shipped("callback", "resets")(keys.reset, keys.reset_every, *imitation))
+    return [*found, shipped("callback", "language")()]
 
 
 class Callbacks:

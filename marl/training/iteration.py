@@ -164,5 +164,9 @@ class Iteration:
         return Table.joined(tables)
 
     def _globals_seeded(self, rng: Random) -> contextlib.AbstractContextManager[None]:
-        """A user's learner may draw from the global generators."""
+        """A user's learner may draw from the global generators, unless all of it is compiled and was seen not to."""
+        trainer, compiler = self._trainer, self._trainer.compiler
+        traced = trainer.updates and all(updater.is_all_parts for updater in trainer.updaters)
+        if compiler and traced and not compiler.eager and not any(part.draws for part in compiler.parts):
+            return contextlib.nullcontext()
         return global_seed(rng.fork("globals").seeds()[0], rng.device) if self._own_code else contextlib.nullcontext()

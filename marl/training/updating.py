@@ -15,9 +15,9 @@ from marl.algorithms.plain_networks import stacked_learner
 from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
 from marl.handover import handover
+from marl.nets.critics import CriticEncoder
+from marl.nets.layers import RunningMoments
 from marl.nets.modules import verify_modules
-from marl.nets.normalisers import RunningMoments
-from marl.nets.own_critic import OwnCritic
 from marl.nets.policy import Policy
 from marl.notices import log
 from marl.partners.learners import Team, teams_of
@@ -81,7 +81,7 @@ def _require_sound(learner: Learner, policy: Policy) -> None:
     verify_modules(learner.networks)
     if own.repeats != policy.repeats:
         raise UserError("This algo.baseline plays each episode several times, so all groups must share its algorithm.")
-    if own.critic_model.critic and not any(isinstance(part, OwnCritic) for part in learner.networks.modules()):
+    if own.critic_model.critic and not any(isinstance(part, CriticEncoder) for part in learner.networks.modules()):
         raise UserError(f"A critic of your own is set, but with these settings {name} has no critic. Leave it out.")
 
 

@@ -182,7 +182,7 @@ def test_a_child_process_that_is_killed_counts_as_a_crash(monkeypatch):
     ("function", "independent"),
     [
         (lambda y: y.softmax(1).cumsum(1) + y.flip(1), True),
-        (lambda y: y.gather(1, y.argsort(1)).sum(1), True),
+        (lambda y: y.gather(1, y.argsort(dim=1, stable=True)).sum(1), True),
         (lambda y: y - y.mean(0), False),
         (lambda y: y.sum(1).flip(0), False),
         (lambda y: y.sum(1)[y.argmax(1)], False),
