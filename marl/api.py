@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from omegaconf import DictConfig
 from torchrl.envs import EnvBase
 
 from marl.algorithms.base import refusal_of
@@ -12,7 +13,7 @@ from marl.algorithms.plain_networks import stacked_learner
 from marl.algorithms.standalone import StandaloneLoss
 from marl.checking.check import run_checks
 from marl.config.choices import GROUPS, choice_for
-from marl.config.compose import compose, preset_for
+from marl.config.compose import as_data, compose, note_missing_preset, plain, preset_for
 from marl.config.names import resolve_names
 from marl.config.overrides import as_given, with_override
 from marl.config.schedules import checked_schedules
@@ -42,6 +43,13 @@ _OF_THE_LOOP = (
     *("lr", "critic_lr", "max_grad_norm", "anneal_frames", "optimiser", "epochs", "minibatches"),
     *("updates", "batch_size", "buffer_size", "warmup_frames", "burn_in"),
 )
+
+
+class _Default(str):
+    """A default that can be told from the same text as an argument."""
+
+
+_MAPPO = _Default("mappo")
 
 
 def make_env(
@@ -145,16 +153,20 @@ def check(task: Any, algo: Any = "mappo", **config: Any) -> str:
     return report
 
 
-def train(task: Any = "referential", algo: Any = "mappo", **config: Any) -> Any:
+def train(task: Any = "referential", algo: Any = _MAPPO, **config: Any) -> Any:
     """Train, and return the `Run`; with `seeds` or `stack`, a list of them.
 
     Args:
-        task: as for `make_env`.
+        task: as for `make_env`; or a whole config with a key `task`, such as your Hydra app has composed.
         algo: a name, or an `Algorithm`.
         config: any config key. Reach into a section with a dict, `eval={"episodes": 100}`, or with dots,
             `**{"task.vocab_size": 8}`.
     """
-    typed = RunConfig.from_dict(_config({"task": task, "algo": algo, **config}))
+    if isinstance(task, Mapping) and "task" in task and "_target_" not in task:
+        given = _whole_config(task, config if algo is _MAPPO else {"algo": algo, **config})
+    else:
+        given = _config({"task": task, "algo": str(algo) if algo is _MAPPO else algo, **config})
+    typed = RunConfig.from_dict(given)
     runs = launch.start(typed)
     return runs if typed.seeds or typed.stack else runs[0]
 
@@ -269,6 +281,7 @@ def export_policy(
     checkpoint: str = "best",
     task: Any = None,
     trust_code: bool = False,
+    accept_changes: bool = False,
     normalised_inputs: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """Write `out/GROUP.onnx` and `out/GROUP.json` for each group, once they are verified. Returns the descriptions.
@@ -277,13 +290,14 @@ def export_policy(
         format: `unity` for ML-Agents.
         task: whose episodes the files are verified on, if not the run's own.
         trust_code: as for `load`.
+        accept_changes: as for `load`.
         normalised_inputs: whether the files take observations after the env's normalising transforms.
     """
     require_extra()
     from marl.export.files import export_run
 
     format = checked("format", format, Format)
-    return export_run(run, out, format, checkpoint, _instead(task), trust_code, normalised_inputs)
+    return export_run(run, out, format, checkpoint, _instead(task), trust_code, normalised_inputs, accept_changes)
 
 
 def _instead(task: Any) -> Any:
@@ -295,9 +309,41 @@ def _task(task: Any, options: Mapping[str, Any]) -> Any:
     return build_section(_config({"task": task} | {f"task.{key}": value for key, value in options.items()}), "task")
 
 
-def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Hydra picks the named choices; Python values are laid over the result without passing its grammar."""
-    choices, nodes, values = [], {}, {}
+def _whole_config(whole: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay keyword arguments over a config. If Hydra has composed its groups, it has its tuned defaults already."""
+    keys = plain(whole) if isinstance(whole, DictConfig) else dict(whole)
+    if not all(isinstance(node := keys.get(group), Mapping) and "_target_" in node for group in ("task", "algo")):
+        config = _config(keys | {key: changes[key] for key in GROUPS if _is_choice(changes.get(key))})
+    else:
+        if chosen := [key for key in ("task", "algo", "model", "experiment") if _is_choice(changes.get(key))]:
+            raise UserError(f"Tuned defaults go with the {chosen[0]}, so choose it where the config is composed.")
+        note_missing_preset(keys)
+        logger = {"logger": changes["logger"]} if _is_choice(changes.get("logger")) else {}
+        config = _config(keys | logger | {"preset": None}, tuned=False)
+    for key, value in as_data(changes).items():
+        if key not in GROUPS or not _is_choice(value):
+            config = with_override(config, key, _as_value(key, value))
+    return resolve_names(config, compose)
+
+
+def _is_choice(value: Any) -> bool:
+    """Whether the value of a group names or is a choice, rather than setting keys in it."""
+    return value is not None and not (isinstance(value, Mapping) and "_target_" not in value)
+
+
+def _as_value(key: str, value: Any) -> Any:
+    if key == "device" and value is not None:
+        return str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _config(arguments: Mapping[str, Any], tuned: bool = True) -> dict[str, Any]:
+    """Hydra picks the named choices; Python values are laid over the result without passing its grammar.
+
+    Args:
+        tuned: whether a task or an algorithm that is given as an object or a node brings its tuned defaults.
+    """
+    arguments, choices, nodes, values = as_data(arguments), [], {}, {}
     for key, value in arguments.items():
         if isinstance(value, EnvBase):
             raise UserError("Pass a function `num_envs -> env`, not an env: evaluation needs an env of its own.")
@@ -306,14 +352,14 @@ def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
         elif key in GROUPS and not (isinstance(value, Mapping) and "_target_" not in value):
             nodes[key] = as_given(value) if key == "algo" else describe_task(value)
         else:
-            values[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            values[key] = _as_value(key, value)
     task = nodes.get("task") or values.get("task") or {}
-    named = {group: choice_for(group, node) for group, node in nodes.items()}
+    named = {group: choice_for(group, node if tuned else None) for group, node in nodes.items()}
     given = {f"task.{key}": value for key, value in task.items()} | dict(arguments) | named
     choices += [f"preset={values.pop('preset') or 'null'}"] if "preset" in values else preset_for(given)
     config = compose(choices, named)
     for key, value in (nodes | values).items():
-        config = with_override(config, key, str(value) if key == "device" and value is not None else value)
+        config = with_override(config, key, value)
     if isinstance(game := arguments.get("task"), Game):  # Its keys that were left alone follow their schedules.
         for key in checked_schedules(config.get("schedules")):
             if key.startswith("task.") and key not in arguments and key.removeprefix("task.") not in game._arguments[1]:

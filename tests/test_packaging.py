@@ -27,6 +27,7 @@ def test_the_wheel_trains_from_an_empty_folder(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run([sys.executable, "-c", script], cwd="empty", env=environment, check=True, capture_output=True)
     assert done.stdout.decode().startswith(str(tmp_path / "site/marl/conf"))
+    assert Path("site/marl/conf/__init__.py").is_file()  # Hydra 1.3 needs it for pkg://marl.conf.
     assert marl.Run("empty/run").summary["status"] == "finished"
 
 

@@ -3,16 +3,19 @@
 import gc
 import importlib
 import importlib.util
+import os
+import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
-from marl.cli.arguments import parser
+from marl.cli.arguments import command_names, parser
 from marl.cli.wandb_agent import train_arguments
 from marl.errors import UserError
 from marl.notices import optional_output
 
-MODULES = {name: name for name in ("language", "devices", "record", "dashboard", "report", "export")}
+MODULES = {name: name for name in ("train", "language", "devices", "record", "dashboard", "report", "export")}
 MODULES |= {"explain": "record", "list": "listing"}
 """Where a command is, if not in `commands`. Only its module is imported, and some need no torch."""
 
@@ -37,21 +40,38 @@ def import_quickly(name: str, own_process: bool = False) -> ModuleType:
 
 @optional_output()
 def main(argv: Sequence[str] | None = None) -> int:
-    root, words = parser(), list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["train"]:
-        words = train_arguments(words)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] in (["-sc"], ["--shell-completion"]):  # The shell calls it so, with no command.
+        if words[1:2] and words[1].startswith("query=") and _completes_without_hydra():
+            return 0
+        words.insert(0, "train")
+    command, arguments = ("train", train_arguments(words[1:])) if words[:1] == ["train"] else _parse(words)
+    try:
+        require_unix()
+        module = import_quickly(f"marl.cli.{MODULES.get(command, 'commands')}", own_process=argv is None)
+        return int(getattr(module, f"run_{command}")(arguments) or 0)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parse(words: Sequence[str]) -> tuple[str, Any]:
+    root = parser()
     arguments, rest = root.parse_known_args(words)
     # argparse takes one run of positionals, so overrides on both sides of a flag end up in `rest`.
     if rest and ("overrides" not in arguments or any(item.startswith("-") for item in rest)):
         root.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.overrides += rest
-    try:
-        require_unix()
-        module = import_quickly(f"marl.cli.{MODULES.get(arguments.command, 'commands')}", own_process=argv is None)
-        return int(getattr(module, f"run_{arguments.command}")(arguments) or 0)
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    return arguments.command, arguments
+
+
+def _completes_without_hydra() -> bool:
+    """Answer the shell, unless the line is that of a command with config keys."""
+    _, command, *rest = [*re.split(r"\s+", os.environ.get("COMP_LINE", "").lstrip()), ""]
+    if len(rest) <= 1:
+        print(*(name for name in command_names() if name.startswith(command)), sep="\n")
+        return True
+    return command not in ("train", "check", "devices", "explain")

@@ -13,15 +13,13 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("run", metavar="DIR", help="a run folder")
         if run or name in ("language", "crossplay", "record", "report"):
             sub.add_argument("--trust-code", action="store_true", help="let a run import code from outside marl")
-        if name in ("resume", "eval", "language", "crossplay", "record"):
+        if name in ("resume", "eval", "language", "crossplay", "record", "export"):
             sub.add_argument("--accept-changes", action="store_true", help="go on although your files have been edited")
         if overrides:
             sub.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=overrides)
         return sub
 
-    train = command("train", "train on a task", "for example task=digits algo=maddpg seed=1 frames=1e6 run_dir=DIR")
-    train.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    train.add_argument("--cfg", choices=["job"], help="print the resolved config, with every key, and stop")
+    command("train", "train on a task, or sweep with -m")  # Hydra parses its arguments.
 
     command("resume", "continue a run exactly", "frames=TOTAL, device=..., progress=false", run=True)
 
@@ -112,3 +110,7 @@ def parser() -> argparse.ArgumentParser:
     new.add_argument("--network", action="store_true", help="write a network of your own instead")
     command("list", "show tasks, algorithms and models, which combine, and which are known to learn")
     return root
+
+
+def command_names() -> list[str]:
+    return [name for action in parser()._actions if action.dest == "command" for name in action.choices or ()]

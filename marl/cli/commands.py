@@ -7,8 +7,6 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-import yaml
-
 from marl import api
 from marl.checking.check import run_checks
 from marl.config import compose
@@ -22,17 +20,6 @@ from marl.notices import log
 from marl.runs.console import format_scores
 from marl.runs.folder import RunFolder
 from marl.starter import write_starter
-from marl.sweeps import multirun, sweep
-
-
-def run_train(arguments: Namespace) -> int:
-    if arguments.cfg:
-        print(yaml.safe_dump(RunConfig.from_dict(compose.compose(arguments.overrides)).to_dict(), sort_keys=False))
-    elif plan := multirun.plan(arguments.overrides, arguments.multirun):
-        return int(not sweep.run(plan))
-    else:
-        compose.launch(arguments.overrides, lambda config: launch.start(RunConfig.from_dict(config)))
-    return 0
 
 
 def run_resume(arguments: Namespace) -> None:
@@ -47,6 +34,7 @@ def run_eval(arguments: Namespace) -> None:
     changes = read_changes(overrides, "task.noise=0.1")
     if isinstance(changes.get("eval"), dict) and list(changes["eval"]) == ["allow_seen"]:
         changes |= changes.pop("eval")
+    device = changes.pop("device", arguments.device)  # As errors about a device spell it.
     if others := [key for key in changes if key not in ("task", "channel", "partners", "allow_seen")]:
         raise UserError(
             f"{others[0]} cannot change in an evaluation. Only task.KEY, channel.KEY and partners.GROUP can; for the "
@@ -54,11 +42,10 @@ def run_eval(arguments: Namespace) -> None:
         )
     # An env may print, and stdout must hold the result alone.
     with contextlib.redirect_stdout(sys.stderr):
-        device = arguments.device
         if device is None and (device := eval_device(RunFolder.open(arguments.run))) != "cpu":
             log(f"Device: {device} (as in this run's final evaluation, which failed on the CPU)")
         policy = load_policy(
-            arguments.run, arguments.checkpoint, device, arguments.trust_code, arguments.accept_changes
+            arguments.run, arguments.checkpoint, str(device), arguments.trust_code, arguments.accept_changes
         )
         options = {key: getattr(arguments, key) for key in ("seed", "intervene", "sample", "trust_code")}
         scores = api.evaluate(policy, arguments.episodes, **options, **changes)

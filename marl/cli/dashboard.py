@@ -1,5 +1,6 @@
 """`marl dashboard`: a wandb workspace for the runs that `logger=wandb` writes."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ def run_dashboard(arguments: Namespace) -> None:
         print(f"Wrote {arguments.out}")
         return
     if (mode := session_mode()) != "online":
-        raise UserError(f"wandb is {mode}. Run `wandb online`, or write the workspace as JSON with --out FILE.json.")
+        fix = "Unset WANDB_MODE" if os.environ.get("WANDB_MODE") else "Run `wandb online`"
+        raise UserError(f"wandb is {mode}. {fix}, or write the workspace as JSON with --out FILE.json.")
     if not logged_in():
         raise UserError(
             "Saving a workspace needs a wandb login. Run `wandb login`, or write the workspace as JSON with "

@@ -8,7 +8,8 @@ from marl.data.cells import printable
 
 
 def run_export(arguments: Namespace) -> None:
-    options = {name: vars(arguments)[name] for name in ("format", "checkpoint", "trust_code", "normalised_inputs")}
+    names = ("format", "checkpoint", "trust_code", "accept_changes", "normalised_inputs")
+    options = {name: getattr(arguments, name) for name in names}
     for group, about in api.export_policy(arguments.run, arguments.out, **options).items():
         lines = [f"{Path(arguments.out, f'{group}.onnx')}, described in {group}.json"]
         for role in ("inputs", "outputs"):

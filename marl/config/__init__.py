@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).absolute().parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-"""Inside the package in a wheel, beside it in a clone."""
+CONF = (Path(__file__).parent.parent / "conf").resolve()
+"""Inside the package in a wheel. In a clone, that is a link to the folder beside the package."""
 
 
 def built_in_choices(group: str) -> list[str]:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import inspect
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from pydantic import AfterValidator
 from torchrl.envs import EnvBase
 
 from marl.algorithms.base import Algorithm
-from marl.config import CONF, built_in_choices, users_choices
+from marl.config import CONF, built_in_choices
+from marl.config.hydra_app import STORE, users_folders
 from marl.config.targets import describe
 from marl.envs.game import Game
 from marl.errors import UserError, unknown
@@ -27,22 +28,25 @@ _BASES: dict[str, tuple[type, ...]] = {"task": (Game, EnvBase), "algo": (Algorit
 
 
 def choices(group: str) -> list[str]:
-    return sorted({*built_in_choices(group), *users_choices(group)})
+    files = (path for folder in users_folders() for path in (folder / group).glob("*.yaml"))
+    return sorted({*built_in_choices(group), *(path.stem for path in files)})
 
 
 def resolve_choice(group: str, name: str) -> str:
     """Return the name under which Hydra finds a choice, registering it if it is a user's file or class."""
     name = checked(group, name.strip("'\""), Annotated[str, AfterValidator(nameable)])
-    if name in choices(group):
-        if name in built_in_choices(group) and name in users_choices(group):
-            raise UserError(f"conf/{group}/{name}.yaml has the name of a built-in {group}. Rename it.")
-        if name in users_choices(group):
-            node = _read_yaml(path := Path("conf", group, f"{name}.yaml"))
-            # Hydra sees this line only if nothing is above it, not even a comment or a byte-order mark.
-            if group == "experiment" and not path.read_bytes().startswith(b"# @package"):
-                return _register(group, name, node)
-            if group == "algo" and _with_tuning(node) is not node:
-                return _register(group, name, node)
+    files = (folder / group / f"{name}.yaml" for folder in users_folders())
+    path = next((path for path in files if path.is_file() and not name.startswith(("/", "."))), None)
+    if name in built_in_choices(group):
+        if path:
+            raise UserError(f"{os.path.relpath(path)} has the name of a built-in {group}. Rename it.")
+        return name
+    if path:
+        node = _read_yaml(Path(os.path.relpath(path)))
+        # Hydra sees this line only if nothing is above it, not even a comment or a byte-order mark.
+        lacks_package = group == "experiment" and not path.read_bytes().startswith(b"# @package")
+        if lacks_package or (group == "algo" and _with_tuning(node) is not node):
+            return _register(group, name, node)
         return name
     node = _users_node(group, name)
     if node is None:
@@ -107,7 +111,8 @@ def _register(group: str, name: str, node: Any) -> str:
     # Reversible, so that a/b.yaml and a_b.yaml stay two choices.
     alias = _REGISTERED + re.sub(r"[^a-zA-Z0-9]", lambda other: f"_{ord(other[0]):x}_", name)
     node = _with_tuning(node) if group == "algo" else node
-    ConfigStore.instance().store(alias, node, group, package="_global_" if group == "experiment" else None)
+    STORE.repo.get(group, {}).pop(f"{alias}.yaml", None)  # Hydra 1.4 warns of a name that is taken.
+    STORE.store(alias, node, group, package="_global_" if group == "experiment" else None)
     return alias
 
 
@@ -159,6 +164,6 @@ def _only_member(module: Any, group: str) -> str:
         wanted = " or ".join(base.__name__ for base in _BASES[group])
         raise UserError(
             f"{module.__file__} defines {found or 'nothing'} as a subclass of {wanted}. Say which class or "
-            f"function to use: {group}={module.__name__}.py:Name"
+            f"function to use: {group}={os.path.relpath(module.__file__)}:Name"
         )
     return found[0]

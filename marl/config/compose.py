@@ -1,36 +1,24 @@
-"""The Hydra edge: from overrides to a plain config."""
+"""From a user's overrides to a plain config."""
 
-import contextlib
 import itertools
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+import shlex
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import hydra
-import yaml
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from marl.config import CONF
-from marl.config.choices import GROUPS, resolve_choice
+from marl.config.choices import GROUPS, choice_for, resolve_choice
+from marl.config.hydra_app import open_hydra, short_errors, users_folders
+from marl.config.interpolation import resolved
 from marl.config.names import resolve_names
 from marl.config.overrides import NAMES_A_CLASS, split_override
-from marl.errors import UserError, import_extra
-from marl.games.objects import Objects
-from marl.runs.locating import add_import_path, locate
+from marl.errors import UserError
+from marl.notices import log
 
-_PLUGINS = {
-    "hydra/launcher/joblib": ("hydra_plugins.hydra_joblib_launcher", "sweeps"),
-    "hydra/sweeper/optuna": ("hydra_plugins.hydra_optuna_sweeper", "sweeps"),
-    "hydra/launcher/submitit": ("hydra_plugins.hydra_submitit_launcher", "slurm"),
-}
 _PRESET_KEYS = ("algo", "task.encoder", "task.distractors", "task.fine_tune")
 _IS_A_PATH = re.compile(r"run_dir|task\.path|init_from|groups\.[^.]+\.(policy|init_from)")
 
@@ -38,81 +26,32 @@ _IS_A_PATH = re.compile(r"run_dir|task\.path|init_from|groups\.[^.]+\.(policy|in
 def compose(overrides: Sequence[str], registered: Mapping[str, str] | None = None) -> dict[str, Any]:
     """`registered` comes from the Python interface. It holds, by group, choices that are already in Hydra's store."""
     chosen = [f"{group}={name}" for group, name in (registered or {}).items()]
-    with own_hydra():
-        config = hydra.compose("config", prepared(overrides) + chosen, return_hydra_config=True)
+    with open_hydra(overrides=overrides) as app:
+        config = app.compose_config("config", prepared(overrides) + chosen, RunMode.RUN)
         if registered is not None and config.hydra.mode == RunMode.MULTIRUN:
-            raise UserError(f"This experiment is a sweep. Run it as a command: marl train {' '.join(overrides)}")
-        return resolve_names(
-            _plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])), compose
-        )
+            raise UserError(f"This experiment is a sweep. Run it as a command: marl train {shlex.join(overrides)}")
+        HydraConfig.instance().set_config(config)
+        return plain(config)
 
 
-def launch(overrides: Sequence[str], job: Callable[[dict[str, Any]], Any]) -> None:
-    """Run `job` on the config, as a Hydra job."""
-    start = Path.cwd()
-    refusals: list[UserError] = []
-
-    def run(config: DictConfig) -> None:
-        try:
-            plain, output = job_config(config, start), Path(HydraConfig.get().runtime.output_dir)
-            if output != start and not plain.get("run_dir"):
-                plain["run_dir"] = os.path.relpath(output)
-            elif plain.get("run_dir") and Path.cwd() != start:
-                plain["run_dir"] = str(start / str(plain["run_dir"]))
-            job(plain)
-        except UserError as error:
-            refusals.append(error)  # Raised below, where Hydra adds no lines to it.
-
-    with own_hydra() as app:
-        app.run("config", run, prepared(overrides))
-    if refusals:
-        raise refusals[0]
+def plain(config: DictConfig) -> dict[str, Any]:
+    """Return the keys that a composed config sets, with interpolations and the short names of classes resolved."""
+    with short_errors():
+        return resolved(config, with_nodes)
 
 
-def job_config(config: DictConfig, start: Path) -> dict[str, Any]:
-    """With hydra.job.chdir, a relative data path still means what it did in `start`, where the user typed it."""
-    with _short_errors():
-        plain = resolve_names(_plain(config), compose)
-    task = plain.get("task")
-    if Path.cwd() != start and isinstance(task, dict) and isinstance(task.get("path"), str):
-        target = locate(task["_target_"]) if isinstance(task.get("_target_"), str) else None
-        if isinstance(target, type) and issubclass(target, Objects):
-            for key in ("path", "listener_path", "encoder", "listener_encoder"):
-                place = start / Path(task[key]).expanduser() if isinstance(task.get(key), str) else None
-                # An encoder may also be a name on the Hub.
-                if place and (key.endswith("path") or os.path.isdir(place)):
-                    task[key] = str(place)
-    return plain
+def as_data(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return keyword arguments with each part of a calling app's config as plain data."""
+    with short_errors():
+        return {
+            key: OmegaConf.to_container(x, resolve=True, throw_on_missing=True) if OmegaConf.is_config(x) else x
+            for key, x in arguments.items()
+        }
 
 
-def _plain(config: DictConfig) -> dict[str, Any]:
-    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
-
-
-@contextlib.contextmanager
-def own_hydra() -> Iterator[Any]:
-    """Hydra, set up for our configs. Leaves a calling Hydra app as it was."""
-    instance = GlobalHydra.instance()
-    outer = instance.hydra
-    instance.clear()
-    try:
-        with _short_errors(), hydra.initialize_config_dir(str(CONF), job_name="marl", version_base="1.3"):
-            yield GlobalHydra.instance().hydra
-    finally:
-        GlobalHydra.instance().hydra = outer
-
-
-@contextlib.contextmanager
-def _short_errors() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        for choice, plugin in _PLUGINS.items():
-            if choice in str(error):
-                import_extra(*plugin)
-        lines = str(error).split("\n\n")[0].replace("++", "").splitlines()
-        short = " ".join(line.strip() for line in lines if not line.startswith("See https"))
-        raise UserError(f"The config or an override cannot be read: {short}") from None
+def with_nodes(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with a `_target_` node for each short name of a class."""
+    return resolve_names(config, compose)
 
 
 def quoted(text: str) -> str:
@@ -122,12 +61,8 @@ def quoted(text: str) -> str:
 
 def prepared(overrides: Sequence[str], multirun: bool = False) -> list[str]:
     """Rewrite a user's overrides for Hydra. Defaults live in the typed settings, so every key is set with `++`."""
-    add_import_path(Path.cwd())
-    users_conf = Path("conf").absolute()
-    lines = [f"hydra.searchpath=['file://{users_conf}']"] if users_conf.is_dir() and users_conf != CONF else []
     chosen = dict(map(split_override, overrides))
-    if "preset" not in chosen:
-        lines += _preset_of_all_jobs(chosen, multirun)
+    lines = [] if "preset" in chosen else _preset_of_all_jobs(chosen, multirun)
     for override in overrides:
         key, value = split_override(override)
         group = key.removesuffix("._target_")
@@ -138,7 +73,9 @@ def prepared(overrides: Sequence[str], multirun: bool = False) -> list[str]:
             lines.append(override)
         elif "=" not in override:
             raise UserError(f"Overrides look like key=value, got '{override}'.")
-        elif key in GROUPS and value.startswith("glob("):
+        elif key not in GROUPS and ("@" in key or any((folder / key).is_dir() for folder in users_folders())):
+            lines.append(override)  # A group of the user's.
+        elif key in GROUPS and value.startswith(("glob(", "sort(", "shuffle(")):
             lines.append(f"{key}={value}")
         elif key in GROUPS or (group in GROUPS and group not in chosen):
             lines.append(f"{group}={','.join(resolve_choice(group, name) for name in _alternatives(value))}")
@@ -165,6 +102,16 @@ def preset_for(keys: Mapping[str, Any]) -> list[str]:
     if (algo, distractors) == ("gumbel", "batch") and encoder not in ("null", "none"):
         return ["preset=gumbel_batch"]
     return []
+
+
+def note_missing_preset(config: Mapping[str, Any]) -> None:
+    """Say so if `marl train` would add a preset to the config that a calling Hydra app has composed without one."""
+    keys = {f"task.{key}": value for key, value in config["task"].items()}
+    preset = preset_for(keys | {"algo": choice_for("algo", config["algo"])})
+    if preset and HydraConfig.initialized() and not HydraConfig.get().runtime.choices.get("preset"):
+        log(
+            f"Note: `marl train` would add the defaults of {preset[0]} here. To have them, give your app that override."
+        )
 
 
 def _preset_of_all_jobs(keys: Mapping[str, str], multirun: bool) -> list[str]:

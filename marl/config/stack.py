@@ -20,9 +20,10 @@ def stacked_variants(algo: Algorithm, section: Any, limit: int) -> dict[str, Alg
     allowed = [f"algo.{name}" for name in algo.stackable if name not in algo.unused]
     for key, values in lists.items():
         if key not in allowed:
+            is_known = key in (f"algo.{field.name}" for field in dataclasses.fields(algo))
             raise UserError(
                 f"stack.{key} cannot differ within a stack. With {type(algo).__name__}, {', '.join(allowed)} can. "
-                f"Sweep other keys with: marl train -m {key}=A,B"
+                f"Sweep other keys with: marl train -m {key if is_known else 'KEY'}=A,B"
             )
         if not isinstance(values, list | tuple) or not values:
             raise UserError(f"stack.{key} should be a list of values, such as [0.001,0.003], got {values!r}.")

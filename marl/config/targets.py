@@ -105,3 +105,16 @@ def _named_arguments(thing: Rebuildable) -> dict[str, Any] | None:
 
 def options_of(settings: Any) -> dict[str, Any]:
     return {f.name: describe(getattr(settings, f.name)) for f in dataclasses.fields(settings) if f.init}
+
+
+def defaults_of(target: Any) -> dict[str, Any]:
+    """Return the default of each key of a class or function that has one. Those of a section are its keys."""
+    if not (isinstance(target, type) and issubclass(target, Settings)):
+        defaults = {name: p.default for name, p in parameters_of(target).items() if name not in _SUPPLIED}
+        return {name: describe(x) for name, x in defaults.items() if isinstance(x, int | float | str | tuple | None)}
+    defaults = {}
+    for field in dataclasses.fields(target):  # type: ignore[arg-type]
+        value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if field.init and value is not dataclasses.MISSING:
+            defaults[field.name] = options_of(value) if isinstance(value, Settings) else describe(value)
+    return defaults

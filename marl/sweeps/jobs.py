@@ -17,10 +17,9 @@ from marl.runs import locks
 from marl.runs.folder import RunFolder
 from marl.runs.sources import differing, sources_of
 from marl.runs.trust import vouch
-from marl.specs.spaces import unnest
+from marl.sweeps.job_identity import FREE_KEYS, MIGRATED, flat, keys_from_start
 
-_MIGRATED = ("task.reader_version", "groups.speaker.network.version", "groups.listener.network.version")
-_MAY_DIFFER = ("run_dir", "device", "progress", "frames", *_MIGRATED)
+_MAY_DIFFER = ("run_dir", *FREE_KEYS, *MIGRATED)
 _BEFORE_A_CONFIG = r"summary\.json|data\.json|\.lock|\..*\.tmp"
 
 
@@ -32,21 +31,13 @@ def runs_in(folder: Path) -> list[RunFolder]:
     """The runs in or below a job's folder. What is inside a run, such as wandb's config.yaml, is none."""
     if (folder / "config.yaml").is_file():
         return [RunFolder(folder)]
-    return [run for below in sorted(folder.glob("*/")) for run in runs_in(below)]
+    return [run for below in sorted(folder.glob("[!.]*/")) for run in runs_in(below)]
 
 
 def complete(config: RunConfig, folder: Path) -> tuple[bool, float]:
     """Returns whether there was anything to train, and the mean of the runs' best validation scores, by `eval.best`."""
-    planned = {folder / name: own.to_dict() | {"run_dir": str(folder / name)} for name, own in config.members().items()}
     locks.discard_half_made(folder)
-    found, sources = runs_in(folder), sources_of(config.to_dict(), config.task).record()
-    for run in found:
-        _require_same(run, folder, planned)
-        if changed := _changed_files(run, config, sources):
-            raise OtherRun(
-                f"{changed} has changed since {run.dir} was trained. Nothing in it was changed. Put the file back, or "
-                "use another run_dir."
-            )
+    planned, found, sources = _compare(config, folder)
     runs = [RunFolder(path) for path in planned]
     due = [run for run in runs if not _finished(run, config.frames)]
     if not found:
@@ -63,9 +54,36 @@ def complete(config: RunConfig, folder: Path) -> tuple[bool, float]:
         log(f"Job {folder.name}: resuming at {min(run.summary['frames'] for run in due):,} frames")
         changes = {"frames": config.frames, "device": config.device, "progress": config.progress}
         launch.resume(folder, changes, only=[run.dir for run in due])
-    return bool(due), statistics.fmean(
-        run.summary.get("best_score", run.summary["validation"]["return"]) for run in runs
-    )
+    return bool(due), _score(runs)
+
+
+def finished_score(config: RunConfig, folder: Path) -> float | None:
+    """Return the job's score, as `complete` does, if nothing is left to train. Writes nothing."""
+    runs = [RunFolder(folder / name) for name in config.members()]
+    if not all((run.dir / "config.yaml").is_file() and _finished(run, config.frames) for run in runs):
+        return None
+    _compare(config, folder)
+    return _score(runs)
+
+
+def _compare(config: RunConfig, folder: Path) -> tuple[dict[Path, Any], list[RunFolder], dict[str, Any]]:
+    """Refuse a folder that holds other runs. Returns the config of each planned run, the runs found and the sources."""
+    members = config.members()
+    planned = {folder / name: member.to_dict() | {"run_dir": str(folder / name)} for name, member in members.items()}
+    found, sources = runs_in(folder), sources_of(config.to_dict(), config.task).record()
+    for run in found:
+        _require_same(run, folder, planned)
+        if changed := _changed_files(run, config, sources):
+            raise OtherRun(
+                f"{changed} has changed since {run.dir} was trained. Nothing in it was changed. Put the file back, or "
+                "use another run_dir."
+            )
+    return planned, found, sources
+
+
+def _score(runs: Sequence[RunFolder]) -> float:
+    summaries = (run.summary for run in runs)
+    return statistics.fmean(summary.get("best_score", summary["validation"]["return"]) for summary in summaries)
 
 
 def record_failure(folder: Path, error: str, overrides: Sequence[str]) -> None:
@@ -88,10 +106,10 @@ def _require_same(run: RunFolder, folder: Path, planned: Mapping[Path, Mapping[s
     wanted, free = planned.get(run.dir, planned[first]), [*_MAY_DIFFER]
     if run.dir not in planned:  # A member that the job's stack no longer lists may stay.
         free += ["seed", *re.findall(r"([\w.]+)=", str(run.dir.relative_to(folder)))]
-    theirs, ours = ({".".join(map(str, key)): x for key, x in unnest(own, ()).items()} for own in (stored, wanted))
-    free += ["import_path"] * bool(run.sources)  # Their fingerprints say more than their place.
-    if stored.get("init_from") or any(key.endswith(".init_from") for key in theirs):  # A start may bring a normaliser.
-        free += [key for key, x in theirs.items() if key.endswith("model.normalise") and x]
+    theirs, ours = flat(stored), flat(wanted)
+    if run.sources:  # Their fingerprints say more than their place.
+        free.append("import_path")
+    free += [key for key in keys_from_start(theirs) if theirs[key]]
     others = [key for key in ours | theirs if key not in free and theirs.get(key) != ours.get(key)]
     if others or stored["frames"] > wanted["frames"]:
         key = others[0] if others else "frames"
@@ -129,7 +147,8 @@ def _compare_with_sweep(folder: Path, config: RunConfig, sources: Mapping[str, A
 
 def _clear(folder: Path) -> None:
     """Remove what a job leaves if it fails or is killed before it has a config.yaml. None of that is a result."""
-    paths = sorted(folder.rglob("*"), reverse=True)
+    inside = (path for path in folder.rglob("*") if not locks.is_hydras(path.relative_to(folder).parts[0]))
+    paths = sorted(inside, reverse=True)
     for path in paths:
         empty_metrics = path.name == "metrics.jsonl" and not path.stat().st_size
         if not (path.is_dir() or empty_metrics or re.fullmatch(_BEFORE_A_CONFIG, path.name)):

@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import shlex
@@ -13,9 +14,8 @@ import shutil
 import signal
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -28,7 +28,9 @@ from marl.notices import log
 from marl.ranks import Ranks
 from marl.runs.folder import replacing
 from marl.sweeps import jobs
-from marl.sweeps.multirun import Plan
+from marl.sweeps.job_identity import Identity
+from marl.sweeps.job_names import JobNames, Request, short_key
+from marl.sweeps.multirun import Plan, Read, typed_overrides
 from marl.sweeps.sweep_record import read_jobs, write_jobs
 
 _DONE = ("finished", "already finished")
@@ -42,6 +44,9 @@ class Outcome:
     error: str | None = None
     score: float | None = None
 
+    def __str__(self) -> str:
+        return f"{self.status}: {self.error or f'validation score {self.score:.3f}'}"
+
     def __float__(self) -> float:
         """Return the score to Optuna's sweeper, in the main process. An error fails only this trial."""
         stopping.check()
@@ -53,12 +58,11 @@ class Outcome:
 def run(plan: Plan) -> bool:
     """Launch the sweep's jobs, and return whether all of them finished."""
     if Ranks.of_this_process().size > 1:
-        raise UserError("torchrun shares out one run. For a sweep, use hydra/launcher=joblib or submitit_slurm.")
+        raise UserError("torchrun shares out one run. Sweep without it, with hydra/launcher=joblib or submitit_slurm.")
     if (plan.root / "config.yaml").exists() or any(plan.root.glob("seed_*/config.yaml")):
         raise UserError(f"{plan.root} holds a run, not a sweep. Set another run_dir.")
-    earlier = read_jobs(plan.root)
-    name = plan.namer(earlier)
-    planned = {name(overrides): overrides for overrides in plan.jobs or ()}
+    names = JobNames(plan.varied, read_jobs(plan.root), _stored_jobs(plan.root))
+    planned, due, outcomes = _survey(plan, names) if plan.grid else ({}, [], {})
     scratch = plan.root.absolute() / ".jobs" / uuid.uuid4().hex
     try:
         scratch.mkdir(parents=True)
@@ -67,24 +71,94 @@ def run(plan: Plan) -> bool:
     if planned:
         _write_record(plan.root, planned)
     log(f"Sweep{f' of {len(planned)} jobs' * (len(planned) > 1)} in {plan.root}")
+    for name, outcome in outcomes.items():
+        log(f"Job {name} {outcome}")
     on_slurm, ended = plan.launcher == "slurm", False
     if on_slurm:
         log(f"Logs are in {plan.root / '.submitit'}. If this command ends, the jobs go on; stop them with scancel.")
     try:
         with contextlib.nullcontext() if on_slurm else stopping.deferred((scratch / "stop").touch):
-            plan.launch(name, _Job(scratch, plan.launcher, plan.cores, os.getpid()))
+            job = _Job(scratch, plan.launcher, plan.cores, os.getpid())
+            if plan.grid:
+                plan.launch_grid(due, job)
+            else:
+                plan.launch_search(lambda overrides, read: names([Request(overrides, _identity(read, names))])[0], job)
         ended = True
     except UserError:
         raise
     except Exception as error:  # From the launcher or the sweeper, as when a job's process was killed.
         log(f"The sweep stopped early. {type(error).__name__}: {error}")
     finally:
-        outcomes = dict.fromkeys(planned, Outcome("not started"))
+        outcomes = dict.fromkeys(planned, Outcome("not started")) | outcomes
         outcomes |= {path.stem: Outcome(**json.loads(path.read_bytes())) for path in sorted(scratch.glob("*.json"))}
         _print_summary(plan, outcomes)
         if ended:
             shutil.rmtree(scratch)
     return ended and all(outcome.status in _DONE for outcome in outcomes.values())
+
+
+def _stored_jobs(root: Path) -> dict[str, Identity]:
+    """Return the identity of each job that has a run, by its folder's name."""
+    found = {}
+    for folder in sorted(root.glob("[!.]*/")):
+        if runs := jobs.runs_in(folder):
+            with contextlib.suppress(UserError):  # A damaged run is its own job's to report.
+                found[folder.name] = Identity.of(
+                    runs[0].config, [run.dir.relative_to(folder).as_posix() for run in runs]
+                )
+    return found
+
+
+@contextlib.contextmanager
+def _on_trial() -> Iterator[None]:
+    """Hide what the block prints and raises. The job will be launched, and then reports the same."""
+    with contextlib.suppress(Exception, SystemExit), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+def _identity(read: Read, names: JobNames) -> Identity | None:
+    """Return None if the job's config is not valid, or is not worth building before the job runs."""
+    with _on_trial():
+        # Building such a task may encode its data, which is for the job's own device. A stored job has cached that.
+        if (config := read())["task"].get("encoder") and not names.stored:
+            return None
+        members = RunConfig.from_dict(config | {"run_dir": None}).members()
+        return Identity.of(next(iter(members.values())).to_dict(), list(members))
+    return None
+
+
+def _survey(
+    plan: Plan, names: JobNames
+) -> tuple[dict[str, list[str]], list[tuple[str, list[str]]], dict[str, Outcome]]:
+    """Find the folder of each job of a grid, and the jobs that are finished.
+
+    Returns:
+        The overrides of each folder as a user types them, the jobs to launch, and the outcomes of the others.
+    """
+    planned: dict[str, list[str]] = {}
+    due, finished, grid = [], {}, plan.grid or []
+    with plan.configs() as configs:
+
+        def request(number: int, read: Read) -> Request:
+            def identity_with(keys: Collection[str]) -> Identity | None:
+                kept = [line for line in grid[number] if short_key(line) in keys]
+                return _identity(lambda: configs.reader(kept, number)(), names)
+
+            return Request(typed_overrides(grid[number]), _identity(read, names), identity_with)
+
+        readers = [configs.reader(overrides, number) for number, overrides in enumerate(grid)]
+        requests = [request(number, read) for number, read in enumerate(readers)]
+        for name, overrides, job, read in zip(names(requests), grid, requests, readers, strict=True):
+            if name not in planned and not configs.uses_hydra:
+                with _on_trial():
+                    config = RunConfig.from_dict(read() | {"run_dir": None}) if name in names.stored else None
+                    if config and (score := jobs.finished_score(config, plan.root / name)) is not None:
+                        finished[name] = Outcome("already finished", score=score)
+            # Leaving a job out would change the `${hydra:job.num}` of those after it.
+            if configs.uses_hydra or (name not in planned and name not in finished):
+                due.append((name, overrides))
+            planned.setdefault(name, job.overrides)
+    return planned, due, finished
 
 
 @dataclasses.dataclass
@@ -96,7 +170,7 @@ class _Job:
     cores: int | None
     parent: int
 
-    def __call__(self, folder: Path, overrides: list[str], read: Callable[[], dict[str, Any]]) -> Outcome:
+    def __call__(self, folder: Path, overrides: list[str], read: Read) -> Outcome:
         # A pool kills all its workers when one of them raises, perhaps before the others have saved.
         pooled = self.launcher == "joblib" and os.getpid() != self.parent
         if pooled:
@@ -146,7 +220,7 @@ class _Job:
         return outcome
 
 
-def _attempt(folder: Path, overrides: list[str], read: Callable[[], dict[str, Any]]) -> Outcome:
+def _attempt(folder: Path, overrides: list[str], read: Read) -> Outcome:
     shown, config = Path(os.path.relpath(folder)), None
     log(f"Job {folder.name}")
     try:
@@ -161,7 +235,7 @@ def _attempt(folder: Path, overrides: list[str], read: Callable[[], dict[str, An
                 jobs.record_failure(folder, outcome.error or "", overrides)
     else:
         outcome = Outcome("finished" if trained else "already finished", score=score)
-    log(f"Job {folder.name} {outcome.status}: {outcome.error or f'validation score {outcome.score:.3f}'}")
+    log(f"Job {folder.name} {outcome}")
     return outcome
 
 
@@ -179,7 +253,7 @@ def _print_summary(plan: Plan, outcomes: Mapping[str, Outcome]) -> None:
     for line in problems[:_LISTED] + [f"  and {len(problems) - _LISTED} more"] * (len(problems) > _LISTED):
         print(line)
     scores = {name: own.score for name, own in outcomes.items() if own.score is not None}
-    if plan.jobs is None and scores:
+    if plan.grid is None and scores:
         best = max(scores, key=scores.__getitem__)
         print(f"Highest validation score: {scores[best]:.3f}, in {plan.root / best}")
     if counts.keys() - {*_DONE, "refused"}:

@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from PIL import Image
 from wandb.cli.cli import cli as wandb_command
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
-from wandb.sdk.lib.config_util import save_config_file_from_dict
+from wandb.wandb_agent import Agent
 
 import marl
 from marl import stopping
@@ -366,18 +367,25 @@ def test_a_requeue_does_not_wait_for_wandb(brief, monkeypatch):
 
 @pytest.fixture
 def agent(monkeypatch):
-    """The environment that `wandb agent` gives a command."""
-    for name, value in {"SWEEP_ID": "search", "RUN_ID": "trial", "PROJECT": "lewis", "ENTITY": "team"}.items():
+    """Let wandb's own agent set the variables and write the file of a trial. Returns the arguments that it gives."""
+    for name, value in {"SWEEP_ID": "search", "PROJECT": "lewis", "ENTITY": "team"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", path := "wandb/sweep-search/config-trial.yaml")
-    save_config_file_from_dict(path, {"algo": {"value": "ippo"}, "algo.lr": {"value": 1e-5}})
+    for name in ("RUN_ID", "SWEEP_PARAM_PATH", "DIR"):  # So that they are put back.
+        monkeypatch.setenv(f"WANDB_{name}", "")
+        monkeypatch.delenv(f"WANDB_{name}")
+    monkeypatch.setattr("wandb.wandb_agent.AgentProcess", lambda **options: types.SimpleNamespace(**options))
+    agent = Agent(None, None)
+    agent._sweep_command = ["train", "${args}"]
+    values = {"algo": {"value": "ippo"}, "algo.lr": {"value": 1e-5}}
+    agent._command_run({"run_id": "trial", "program": "", "args": values})
     monkeypatch.setattr("marl.runs.wandb_sweep._claimed", set())
+    return agent._run_processes["trial"].command
 
 
 @pytest.mark.slow
 def test_under_an_agent_each_seed_has_its_rows_and_the_trial_has_their_mean(cli, server, agent, monkeypatch):
     small = "frames=16 num_envs=8 eval.episodes=64 run_dir=run"
-    assert cli(["train", *small.split(), "--algo=ippo", "--algo.lr=1e-05", "--seeds=[0, 1]"])[0] == 0
+    assert cli([*agent, *small.split(), "--seeds=[0, 1]"])[0] == 0
     first, second = runs = [marl.Run(f"run/seed_{n}") for n in (0, 1)]
     assert first.summary["wandb_id"] == "trial" and first.config["algo"]["lr"] == 1e-5
     assert [metrics_in(server.history[run.summary["wandb_id"]]) for run in runs] == [run.metrics for run in runs]

@@ -10,11 +10,11 @@ import yaml
 from filelock import FileLock
 
 import marl
-from marl.config.compose import compose
+from marl.config.compose import compose, quoted
 from marl.config.schema import RunConfig
 from marl.runs.folder import RunFolder
 from marl.sweeps import jobs, multirun
-from marl.sweeps.job_names import JobNames
+from marl.sweeps.job_names import JobNames, Request
 from marl.training.loop import Trainer
 from tests.support.shortcuts import assert_identical_runs
 
@@ -39,12 +39,6 @@ class Fragile(Matrix):
                 os.kill(os.getpid(), signal.SIGUSR2)
         return super().step(state, actions, rng)
 """
-
-
-@pytest.fixture(autouse=True)
-def composed_once(monkeypatch):
-    """Hydra composes each job's config an extra time as a trial, which takes as long as these jobs."""
-    monkeypatch.setattr("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal", lambda *args: None)
 
 
 @pytest.fixture
@@ -96,24 +90,29 @@ def test_a_sweep_killed_half_way_and_run_again_equals_an_unbroken_one_and_trains
         assert_identical_runs(marl.Run(f"cut/{name}"), marl.Run(f"whole/{name}"))
 
 
+def name_of(overrides, varied=(), recorded=None):
+    return JobNames(varied, recorded or {}, {})([Request(overrides)])[0]
+
+
 def test_names_are_readable_and_differ_on_any_file_system():
-    name = JobNames(["x", "algo.lr"], {})
-    assert name({"x": "mappo", "seed": 3, "algo.lr": 1e-3}) == "algo.lr=0.001,x=mappo"
-    assert [name({"x": x}) for x in (True, None, 1e5, -2.5)] == ["x=true", "x=null", "x=100000", "x=-2.5"]
-    values = ["a", "A", "a.", "a/b", "a_b", "a\\b", "../..", "", " ", "é", "e\u0301", "1", 1, "true", True, [1, 2]]
-    values += [[12], "1_2", {"a": 1}, "a,algo.lr=1", "a" * 999, "b" + "a" * 999, "con:*?<>|\0\n"]
-    names = [name({"x": x}) for x in values]
-    assert len({own.lower() for own in names}) == len(values)
-    assert all(len(own) < 110 and own.isascii() and not {*own} & {*'/\\:*?"<>| \0\n'} for own in names)
-    assert not any(own.endswith(".") for own in names)
+    assert name_of(["x=mappo", "seed=3", "algo.lr=1e-3"], ["x", "algo.lr"]) == "algo.lr=0.001,x=mappo"
+    names = [name_of([f"x={x}"], ["x"]) for x in ("True", "null", "1e5", "-2.5")]
+    assert names == ["x=true", "x=null", "x=100000", "x=-2.5"]
+    texts = ["a", "A", "a.", "a/b", "a_b", "a\\b", "../..", "", " ", "é", "e\u0301", "1", "true", "1_2", "a,algo.lr=1"]
+    texts += ["a" * 999, "b" + "a" * 999, "con:*?<>|\0\n"]
+    values = [*map(quoted, texts), "1", "true", "[1,2]", "[12]", "{a:1}"]
+    names = [name_of([f"x={x}"], ["x", "algo.lr"]) for x in values]
+    assert len({name.lower() for name in names}) == len(values)
+    assert all(len(name) < 110 and name.isascii() and not {*name} & {*'/\\:*?"<>| \0\n'} for name in names)
+    assert not any(name.endswith(".") for name in names)
 
 
 def test_a_job_keeps_its_name_when_the_sweep_grows_or_shrinks():
-    earlier = {"a=1": {"a": 1, "b": 0, "frames": 5}, "a=2": {"a": 2, "b": 0, "frames": 5}}
-    assert JobNames([], earlier)({"frames": 9, "b": 0, "a": 2.0}) == "a=2"
-    assert JobNames([], earlier)({"a": 3, "b": 0}) == "a=3"
-    assert [JobNames(["b"], earlier)({"a": 1, "b": b}) for b in (0, 1)] == ["a=1", "a=1,b=1"]
-    assert [JobNames(["frames"], earlier)({"a": 1, "b": 0, "frames": n}) for n in (5, 9)] == ["a=1", "a=1,frames=9"]
+    earlier = {"a=1": ["a=1", "b=0", "frames=5"], "a=2": ["a=2", "b=0", "frames=5"]}
+    assert name_of(["frames=9", "b=0", "a=2.0"], [], earlier) == "a=2"
+    assert name_of(["a=3", "b=0"], [], earlier) == "a=3"
+    assert [name_of(["a=1", f"b={b}"], ["b"], earlier) for b in (0, 1)] == ["a=1", "a=1,b=1"]
+    assert [name_of(["a=1", "b=0", f"frames={n}"], ["frames"], earlier) for n in (5, 9)] == ["a=1", "a=1,frames=9"]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ STORAGE = "sqlite:///s/study.db"
 def test_a_stored_study_goes_on_with_new_trials(cli):
     for _ in range(2):
         assert "1 finished" in cli(f"{SEARCH} hydra.sweeper.storage={STORAGE}")[1]
-    trials = optuna.load_study("rates", STORAGE).trials
+    trials = optuna.load_study(study_name="rates", storage=STORAGE).trials
     assert len({trial.params["++algo.lr"] for trial in trials if trial.state.name == "COMPLETE"}) == 2
 
 
