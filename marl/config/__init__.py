@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-CONF = (Path(__file__).parent.parent / "conf").resolve()
-"""Inside the package in a wheel. In a clone, that is a link to the folder beside the package."""
+_PACKAGE = Path(__file__).resolve().parent.parent
+CONF = (_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf").resolve()
+"""Inside the package in a wheel, beside it in a clone."""
 
 
 def built_in_choices(group: str) -> list[str]:

@@ -155,5 +155,5 @@ def short_errors() -> Iterator[None]:
         # A key added to Hydra's own sections would be refused or ignored, and only `marl train` sweeps.
         lines = [line.strip() for line in lines if not line.startswith(("See https", "To append"))]
         short = " ".join(lines).replace("add --multirun to your command line", "use --multirun")
-        short = short.replace("--multirun", "`marl train -m`, without --cfg")
+        short = short.replace("--multirun", "`marl train --multirun`, without --cfg")
         raise UserError(f"The config or an override cannot be read: {short}") from None

@@ -50,10 +50,10 @@ class JobConfigs:
         shared, uses_hydra = self._shared[early]
         if uses_hydra or "${hydra" in repr(late):
             self.uses_hydra = True
-            return functools.cache(functools.partial(self._in_full, overrides, number))
+            return functools.partial(self._in_full, overrides, number)
         keys = copy.deepcopy(shared)
         self._loader._apply_overrides_to_config(list(map(parsed, late)), keys)
-        return functools.cache(functools.partial(plain, keys))
+        return functools.partial(plain, keys)
 
     def _is_late(self, override: str) -> bool:
         """Whether an override sets a key that varies, or a section around it or a key within it."""

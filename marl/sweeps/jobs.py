@@ -70,7 +70,7 @@ def _compare(config: RunConfig, folder: Path) -> tuple[dict[Path, Any], list[Run
     """Refuse a folder that holds other runs. Returns the config of each planned run, the runs found and the sources."""
     members = config.members()
     planned = {folder / name: member.to_dict() | {"run_dir": str(folder / name)} for name, member in members.items()}
-    found, sources = runs_in(folder), sources_of(config.to_dict(), config.task).record()
+    found, sources = runs_in(folder), sources_of(next(iter(planned.values())), config.task).record()
     for run in found:
         _require_same(run, folder, planned)
         if changed := _changed_files(run, config, sources):

@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import os
@@ -82,7 +83,9 @@ def run(plan: Plan) -> bool:
             if plan.grid:
                 plan.launch_grid(due, job)
             else:
-                plan.launch_search(lambda overrides, read: names([Request(overrides, _identity(read, names))])[0], job)
+                plan.launch_search(
+                    lambda overrides, read: names([Request(overrides, _identity(_built(read, names)))])[0], job
+                )
         ended = True
     except UserError:
         raise
@@ -116,14 +119,21 @@ def _on_trial() -> Iterator[None]:
         yield
 
 
-def _identity(read: Read, names: JobNames) -> Identity | None:
-    """Return None if the job's config is not valid, or is not worth building before the job runs."""
+def _built(read: Read, names: JobNames) -> RunConfig | None:
+    """Return a job's settings, or None if they are not valid, or should not be built before the job runs."""
     with _on_trial():
+        config = read()
         # Building such a task may encode its data, which is for the job's own device. A stored job has cached that.
-        if (config := read())["task"].get("encoder") and not names.stored:
-            return None
-        members = RunConfig.from_dict(config | {"run_dir": None}).members()
-        return Identity.of(next(iter(members.values())).to_dict(), list(members))
+        if names.stored or not config["task"].get("encoder"):
+            return RunConfig.from_dict(config | {"run_dir": None})
+    return None
+
+
+def _identity(config: RunConfig | None) -> Identity | None:
+    with _on_trial():
+        if config:
+            members = config.members()
+            return Identity.of(next(iter(members.values())).to_dict(), list(members))
     return None
 
 
@@ -135,29 +145,32 @@ def _survey(
     Returns:
         The overrides of each folder as a user types them, the jobs to launch, and the outcomes of the others.
     """
-    planned: dict[str, list[str]] = {}
-    due, finished, grid = [], {}, plan.grid or []
+    grid, requests, built = plan.grid or [], [], collections.deque[RunConfig | None]()
     with plan.configs() as configs:
 
-        def request(number: int, read: Read) -> Request:
-            def identity_with(keys: Collection[str]) -> Identity | None:
-                kept = [line for line in grid[number] if short_key(line) in keys]
-                return _identity(lambda: configs.reader(kept, number)(), names)
+        def identity_with(number: int, keys: Collection[str]) -> Identity | None:
+            kept = [line for line in grid[number] if short_key(line) in keys]
+            return _identity(_built(lambda: configs.reader(kept, number)(), names))
 
-            return Request(typed_overrides(grid[number]), _identity(read, names), identity_with)
+        for number, overrides in enumerate(grid):
+            built.append(config := _built(configs.reader(overrides, number), names))
+            requests.append(
+                Request(typed_overrides(overrides), _identity(config), functools.partial(identity_with, number))
+            )
+        folders = names(requests)
 
-        readers = [configs.reader(overrides, number) for number, overrides in enumerate(grid)]
-        requests = [request(number, read) for number, read in enumerate(readers)]
-        for name, overrides, job, read in zip(names(requests), grid, requests, readers, strict=True):
-            if name not in planned and not configs.uses_hydra:
-                with _on_trial():
-                    config = RunConfig.from_dict(read() | {"run_dir": None}) if name in names.stored else None
-                    if config and (score := jobs.finished_score(config, plan.root / name)) is not None:
-                        finished[name] = Outcome("already finished", score=score)
-            # Leaving a job out would change the `${hydra:job.num}` of those after it.
-            if configs.uses_hydra or (name not in planned and name not in finished):
-                due.append((name, overrides))
-            planned.setdefault(name, job.overrides)
+    planned: dict[str, list[str]] = {}
+    due, finished = [], {}
+    for name, overrides, request in zip(folders, grid, requests, strict=True):
+        config = built.popleft()  # So that the data that it reads are freed.
+        if config and name in names.stored and name not in planned and not configs.uses_hydra:
+            with _on_trial():
+                if (score := jobs.finished_score(config, plan.root / name)) is not None:
+                    finished[name] = Outcome("already finished", score=score)
+        # Leaving a job out would change the `${hydra:job.num}` of those after it.
+        if configs.uses_hydra or (name not in planned and name not in finished):
+            due.append((name, overrides))
+        planned.setdefault(name, request.overrides)
     return planned, due, finished
 
 

@@ -49,8 +49,8 @@ def test_a_file_with_two_games_is_named_with_its_folder(cli):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("check seed=0,1", "use `marl train -m`, without --cfg"),
-        ("train --cfg job seed=range(2)", "requires `marl train -m`, without --cfg"),
+        ("check seed=0,1", "use `marl train --multirun`, without --cfg"),
+        ("train --cfg job seed=range(2)", "requires `marl train --multirun`, without --cfg"),
         ("train stack.algo.epochs=[1,2]", "marl train -m algo.epochs=A,B"),
         ("train stack.lr=[1,2]", "marl train -m KEY=A,B"),
         ("train -m hydra.launcher.n_jobs=2", "Could not override 'hydra.launcher.n_jobs'.\n"),
