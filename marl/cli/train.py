@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, flag_override
 
+from marl.config import CONF
 from marl.config.compose import prepared, with_nodes
-from marl.config.hydra_app import Search, open_hydra
+from marl.config.hydra_app import Search, open_hydra, users_folders
 from marl.config.interpolation import add_defaults, as_written, typed_values
 from marl.config.schema import RunConfig
 from marl.errors import UserError
@@ -61,7 +63,7 @@ def _search(flags: argparse.Namespace) -> Search:
         if not folder.is_dir():
             raise UserError(f"There is no config folder {folder}.")
     before = folders if flags.config_name else folders[: bool(path)]
-    for file in (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in before):
+    for file in (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in (*before, CONF, *users_folders())):
         if file.is_file() and file.with_name("summary.json").exists():
             raise UserError(
                 f"{file} is a run's stored config, which may name code and is never interpolated. To train from it, "
@@ -133,8 +135,9 @@ def _spell_out(config: DictConfig, must_build: bool = False) -> None:
 
 
 def _with_interpolations(value: Any, written: Any) -> Any:
+    """Put each `${...}` and `???` of a config as it was written back into its values."""
     if isinstance(value, Mapping) and isinstance(written, Mapping):
-        kept = {key: item for key, item in written.items() if "${" in repr(item)}
+        kept = {key: item for key, item in written.items() if re.search(r"\$\{|'\?\?\?'", repr(item))}
         return {**value, **{key: _with_interpolations(value.get(key), item) for key, item in kept.items()}}
     return written
 
@@ -152,9 +155,8 @@ def _complete(flags: argparse.Namespace) -> None:
     words = line.split()[2:]
     last = words.pop() if words and not line.endswith(" ") else ""
     if last.startswith("-"):
-        print(
-            *(flag for action in parser()._actions for flag in action.option_strings if flag.startswith(last)), sep="\n"
-        )
+        known = (flag for action in parser()._actions for flag in action.option_strings)
+        print(*(flag for flag in known if flag.startswith(last)), sep="\n")
         return
     # A line that cannot be read yet has no completions.
     with contextlib.suppress(UserError, SystemExit), open(os.devnull, "w") as null, contextlib.redirect_stderr(null):

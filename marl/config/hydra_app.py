@@ -100,10 +100,7 @@ def open_hydra(search: Search | None = None, overrides: Sequence[str] = ()) -> I
     if "hydra" not in STORE.repo:
         _store_hydras_settings()
 
-    outer = dict(Singleton._instances)
-    states = (GlobalHydra, HydraConfig, JobRuntime, VersionBase, ConfigStore)
-    inner: dict[type, Any] = {kind: x for kind, x in outer.items() if kind not in states}
-    Singleton._instances = inner | {ConfigStore: STORE}
+    outer = _swap_state({ConfigStore: STORE})
     try:
         with short_errors():
             if hydra.__version__.startswith("1.3."):  # Hydra 1.4 has no older behaviour to choose, and warns.
@@ -113,7 +110,15 @@ def open_hydra(search: Search | None = None, overrides: Sequence[str] = ()) -> I
             GlobalHydra.instance().initialize(app := Hydra("marl", loader))
             yield app
     finally:
-        Singleton._instances = outer
+        _swap_state(outer)
+
+
+def _swap_state(state: dict[type, Any]) -> dict[type, Any]:
+    """Replace those of Hydra's singletons that belong to one app, and return the earlier ones."""
+    kinds = (GlobalHydra, HydraConfig, JobRuntime, VersionBase, ConfigStore)
+    earlier: dict[type, Any] = {kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances}
+    Singleton._instances.update(state)
+    return earlier
 
 
 def _store_hydras_settings() -> None:

@@ -23,7 +23,8 @@ def serve_hydras_keys(config: DictConfig) -> None:
     settings = OmegaConf.to_container(config.hydra)
     with open_dict(config.hydra.runtime):
         for group, choice in config.hydra.runtime.choices.items():
-            config.hydra.runtime.choices[group] = choice and as_typed(choice)
+            if isinstance(choice, str):
+                config.hydra.runtime.choices[group] = as_typed(choice)
         if re.search(r"\$\{(?!hydra|now:)", repr(settings | {"overrides": None})):  # type: ignore[operator]
             written = as_written(config)
             unused = {*variables(written, settings)} - {*variables(written, written)}

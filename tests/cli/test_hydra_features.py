@@ -52,6 +52,7 @@ def test_a_group_of_the_users_is_added_and_chosen(shown):
         save(f"conf/size/{name}.yaml", f"# @package _global_\nnum_envs: {envs}\n")
     save("conf/experiment/paper/first.yaml", "defaults: [/size: small]\nseed: 3\n")
     assert shown("+size=large")["num_envs"] == 512
+    assert shown("+size=[large,small]")["num_envs"] == 2
     assert shown("+experiment=paper/first")["num_envs"] == 2
     assert shown("experiment=paper/first size=large")["num_envs"] == 512
     assert shown("experiment=paper/first ~size")["num_envs"] == shown("")["num_envs"]
@@ -84,7 +85,8 @@ def test_a_printed_config_is_a_primary_config_for_a_run_and_a_sweep(cli):
     assert cli("train -cp mine run_dir=run")[0] == cli("train -cd mine -cn config -m seed=3 run_dir=s")[0] == 0
     assert marl.Run("s/job").config == marl.Run("run").config | {"seed": 3, "run_dir": "s/job"}
     assert sorted(os.listdir()) == ["mine", "run", "s"]
-    assert "stored config" in cli("train -cp run")[2] and "stored config" in cli("train -cd . -cn run/config")[2]
+    for flags in ("-cp run", "-cd . -cn run/config", f"-cn {Path.cwd()}/run/config.yaml"):
+        assert "stored config" in cli(f"train {flags}")[2]
 
 
 def test_cfg_shows_the_job_hydra_all_or_one_package(cli):
@@ -97,7 +99,7 @@ def test_cfg_shows_the_job_hydra_all_or_one_package(cli):
 @pytest.mark.parametrize(
     ("flags", "texts"),
     [
-        ("--help", ["logger: local, tensorboard, wandb", "gae_lambda: "]),
+        ("--help", ["\npreset: fine_tune, gumbel_batch", "gae_lambda: "]),
         ("task=vmas -h", ["continuous_actions: "]),
         ("--help --resolve task=matrix frames=${eval.every}", ["\nframes: 50000"]),
         ("--hydra-help", ["--multirun", "hydra/launcher: basic"]),
@@ -182,6 +184,7 @@ def test_interpolation_reaches_every_key_at_its_default(cli, line, key, value):
 def test_a_tuned_default_may_refer_to_a_default_and_a_run_stores_the_values(cli, shown):
     save("conf/task/mine.yaml", "_target_: marl.games.matrix.Matrix\n")
     save("conf/tuned/mine_ppo.yaml", "algo:\n  anneal_frames: ${eval.every}\n")
+    assert shown("frames=???")["frames"] == "???"
     assert shown("task=mine")["algo"]["anneal_frames"] == "${eval.every}"
     assert cli(f"train {TINY.replace('matrix', 'mine')} run_dir=r${{seed}}")[0] == 0
     assert marl.Run("r0").config["algo"]["anneal_frames"] == 50_000
