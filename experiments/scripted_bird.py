@@ -10,20 +10,16 @@ import torch
 import marl
 
 
-class ScriptedBird:
+def scripted(observation):
     """Flies at the top speed that the action's bounds allow, and sips whenever the flower is in reach."""
+    direction, in_reach = observation[..., :3], observation[..., 4]
+    fly = direction / direction.abs().amax(-1, keepdim=True).clamp_min(1e-6)
+    return {"fly": fly, "sip": in_reach.to(torch.int64)}
 
-    def __init__(self, trained):
-        # With these, `marl.evaluate` gives it the episodes that it gives the trained bird.
-        self.origin, self.data_record, self.contract = trained.origin, trained.data_record, trained.contract
-        self.parameters = trained.parameters
 
-    def __call__(self, step):
-        seen = step["bird", "observation"]
-        direction, in_reach = seen[..., :3], seen[..., 4]
-        step["bird", "action", "fly"] = direction / direction.abs().amax(-1, keepdim=True).clamp_min(1e-6)
-        step["bird", "action", "sip"] = in_reach.to(torch.int64)
-        return step
+def successes(bird):
+    """Those of a trained bird and of the scripted one, on the same episodes."""
+    return [marl.evaluate(bird, partners=partners)["success"] for partners in (None, {"bird": scripted})]
 
 
 if __name__ == "__main__":
@@ -33,5 +29,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for run in arguments.runs:
         bird = marl.load(run, trust_code=arguments.trust_code)
-        trained, scripted = (marl.evaluate(policy)["success"] for policy in (bird, ScriptedBird(bird)))
-        print(f"{run}: trained {trained:.3f}, scripted {scripted:.3f}, ratio {trained / scripted:.3f}")
+        ours, theirs = successes(bird)
+        print(f"{run}: trained {ours:.3f}, scripted {theirs:.3f}, ratio {ours / theirs:.3f}")

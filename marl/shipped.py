@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-_PACKAGE = Path(__file__).absolute().parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_PACKAGE = Path(__file__).resolve().parent
+CONF = (_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf").resolve()
 """Inside the package in a wheel, beside it in a clone."""
 
 

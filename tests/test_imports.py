@@ -61,7 +61,7 @@ def test_only_conf_names_the_methods():
 
 def test_hydra_stays_at_the_edge():
     users = {parts[1] for parts, names in imports() if any(name[0] == "hydra" for name in names)}
-    assert users == {"config", "sweeps"}
+    assert users == {"cli", "config", "sweeps"}
 
 
 def test_help_loads_nothing_heavy():

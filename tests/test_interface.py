@@ -8,7 +8,7 @@ import inspect
 from pathlib import Path
 
 import marl
-from marl.cli import parser
+from marl.cli import parser, train
 from marl.config.choices import choices
 from marl.config.compose import compose
 from marl.config.schema import RunConfig
@@ -68,10 +68,11 @@ def python(module):
 
 def commands():
     (group,) = (action for action in parser()._actions if isinstance(action, argparse._SubParsersAction))
-    for name, command in group.choices.items():
+    for name, command in (group.choices | {"train": train.parser()}).items():
         for action in command._actions:
-            for flag in action.option_strings or [action.metavar]:
-                for choice in action.choices or [""]:
+            for flag in action.option_strings or [action.metavar or "KEY=VALUE"]:
+                # What Hydra's --info can show depends on its version.
+                for choice in action.choices if action.choices and action.dest != "info" else [""]:
                     yield f"command marl {name} {flag} {choice}".strip()
 
 

@@ -186,7 +186,7 @@ def _wrong_dtype(space: Space, value: Tensor) -> IllegalAction:
     if space.discrete and value.is_floating_point():
         fractions = _per_agent(value != value.round(), 2).nonzero()
         where = tuple(fractions[0].tolist()) if len(fractions) else where
-        fix = "A continuous head cannot serve a discrete spec; use a categorical head, or guard=project to round."
+        fix = "A continuous head cannot serve a discrete spec; use a categorical head, or train with guard=project."
     return IllegalAction(
         f"{dotted(space.env_key)} must be {space.allowed()} ({space.dtype_name}), got {_show(value[where])} "
         f"({dtype_name(value.dtype)}) in env {where[0]}, agent {where[1]}. {fix}"
@@ -198,7 +198,7 @@ def _refusal(
 ) -> IllegalAction:
     space, value = action.space, data[action.space.key][where]
     allowed = space.allowed()
-    fix = "Fix the policy, or use guard=project to take the nearest legal action."
+    fix = "Fix the policy, or train with guard=project to take the nearest legal action."
     legal = _legal(action, data)
     if action.among and legal is not None:
         options = [(row.nonzero().flatten() - 1).tolist() for row in legal[where]]

@@ -48,8 +48,9 @@ def export_run(
     task: Task | None,
     trust_code: bool,
     normalised_inputs: bool = False,
+    accept_changes: bool = False,
 ) -> dict[str, dict[str, Any]]:
-    policy, folder = load_policy(run, checkpoint, "cpu", trust_code), Path(out).expanduser()
+    policy, folder = load_policy(run, checkpoint, "cpu", trust_code, accept_changes), Path(out).expanduser()
     for actor in (actor for actor in policy.actors if actor.draws):
         log(f"Note: '{actor.group.name}' has no network of its own, so it gets no file.")
     task = trained_task(policy, task)

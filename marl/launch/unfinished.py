@@ -14,7 +14,7 @@ from marl.nets.stacking import PER_SEED
 from marl.notices import log
 from marl.ranks import ALONE, Ranks
 from marl.runs.folder import RunFolder
-from marl.runs.locating import IN_MEMORY
+from marl.runs.locating import IN_MEMORY, targets_in
 from marl.runs.trust import outside_code
 from marl.specs.spaces import Key, dotted, unnest
 
@@ -106,6 +106,10 @@ def ranks_of(folder: RunFolder) -> Ranks:
 
 def resume_command(root: Path, config: Mapping[str, Any], ranks: Ranks = ALONE, *arguments: str) -> str:
     """Return the command that resumes the runs in `root`. For several nodes it ends in a comment, so print it last."""
+    if any(name.startswith((IN_MEMORY, "__main__.")) for name in targets_in(config)):
+        if ranks.size > 1:
+            return "the torchrun command that started it"
+        return f"marl.resume({str(root)!r}, trust_code=True), in the script or notebook that defines its code"
     command = shlex.join(["marl", "resume", str(root), *arguments])
     if outside_code(config):
         command += " --trust-code"

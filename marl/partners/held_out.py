@@ -77,7 +77,8 @@ def require_unseen(task: Task, lenders: Iterable[Lender], allowed: bool) -> str 
         hint = f" (it had {', '.join(keys)})" if keys else ""
         raise UserError(
             f"{leak}, so a score with its weights would not be held out. Give both the same data and split{hint}, or "
-            "accept such a score with eval.allow_seen=true (in marl.evaluate, allow_seen=True)."
+            "accept such a score: `marl train` and `marl eval` take eval.allow_seen=true (in marl.evaluate, "
+            "allow_seen=True)."
         )
     return None
 

@@ -63,6 +63,7 @@ def playback(runs: pd.DataFrame, table: Path, trust_code: bool) -> Playback:
 
 def _note(part: str, error: Exception) -> str:
     note = f"No {part}: " + (str(error) if isinstance(error, UserError) else f"playing the run raised {error!r}")
+    note = note.replace("add --accept-changes", "give `marl language` or `marl crossplay` the flag --accept-changes")
     if isinstance(error, Untrusted):
         log(f"Warning: {note}")
     return note

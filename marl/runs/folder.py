@@ -25,7 +25,13 @@ BORROWED = "borrowed"
 """The checkpoint that holds what a run copied from the runs that its config names."""
 CREATING = ".creating"
 """This file is in a folder until all the runs of its stack are."""
-_parsed = functools.lru_cache(maxsize=16)(yaml.safe_load)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(text: str) -> Any:
+    # libyaml is eight times as fast, but very deep nesting, which takes a long text, overflows its stack.
+    is_quick = yaml.__with_libyaml__ and len(text) < 5_000
+    return yaml.load(text, yaml.CSafeLoader if is_quick else yaml.SafeLoader)
 
 
 class CannotWrite(UserError):

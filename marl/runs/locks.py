@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from marl.errors import UserError
 from marl.runs.folder import CREATING, RunFolder, replacing
+from marl.runs.trust import outside_code
 
 LOCK = ".lock"
 _SPARE_FILES = 256
@@ -79,6 +80,7 @@ def _failed_at_once(root: Path) -> list[str]:
     runs = [RunFolder(path.parent) for path in (*root.glob("summary.json"), *root.glob("seed_*/summary.json"))]
     made = {root / LOCK, *(run.dir / name for run in runs for name in (*_FIRST_FILES, LOCK, "checkpoints/borrowed.pt"))}
     files = (path for path in root.rglob("*") if path.is_file() and "source" not in path.relative_to(root).parts[:2])
+    files = (path for path in files if not is_hydras(path.relative_to(root).parts[0]))
     if all(path in made for path in files) and all(
         run.summary["status"] == "failed" and not run.metrics for run in runs
     ):
@@ -108,9 +110,16 @@ def discard_half_made(root: Path) -> None:
         (root / CREATING).unlink()
 
 
+def is_hydras(name: str) -> bool:
+    """Whether Hydra may have written this entry into a job's output folder, which can then still become a run's."""
+    return name == ".hydra" or name.endswith(".log")
+
+
 def _require_empty(root: Path) -> None:
-    if root.exists() and (not root.is_dir() or {path.name for path in root.iterdir()} - {LOCK, f".{CREATING}.tmp"}):
-        raise UserError(
-            f"{root} already exists, and a new run never overwrites. Set another run_dir, or continue the run "
-            f"there with: marl resume {shlex.quote(str(root))}"
-        )
+    names = {path.name for path in root.iterdir() if not is_hydras(path.name)} if root.is_dir() else set()
+    if root.is_file() or names - {LOCK, f".{CREATING}.tmp"}:
+        fix = "Set another run_dir."
+        with contextlib.suppress(UserError):
+            flag = " --trust-code (if you trust its code)" if outside_code(RunFolder.find(root)[0].config) else ""
+            fix = f"Set another run_dir, or continue the run there with: marl resume {shlex.quote(str(root))}{flag}"
+        raise UserError(f"{root} already exists, and a new run never overwrites. {fix}")

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from marl.runs.migrations import KEPT_KEYS
 from marl.specs.spaces import unnest
 
 FREE_KEYS = ("frames", "device", "progress")
 """Keys that a job can change and go on in its folder, unless the sweep varies them."""
-MIGRATED = ("task.reader_version", "groups.speaker.network.version", "groups.listener.network.version")
-"""Keys that say only which release stored a run."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Identity:
         free = {key: repr(values.get(key)) for key in (*FREE_KEYS, *keys_from_start(values))}
         free["seeds"] = repr(sorted({seed for member in members for seed in re.findall(r"seed_\d+$", member)}))
         free["stack"] = repr(sorted({variant for member in members for variant in re.findall(r"[^/]+=[^/]+", member)}))
-        apart = {"run_dir", "import_path", *MIGRATED, *free}
+        apart = {"run_dir", "import_path", *KEPT_KEYS, *free}
         # A key that an earlier release did not store is None.
         fixed = {key: repr(value) for key, value in values.items() if value is not None and key not in apart}
         return cls(frozenset((fixed | dict.fromkeys(stacked, "stacked")).items()), frozenset(free.items()), values)

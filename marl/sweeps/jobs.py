@@ -18,9 +18,9 @@ from marl.runs.folder import RunFolder
 from marl.runs.migrations import KEPT_KEYS
 from marl.runs.sources import differing, sources_of
 from marl.runs.trust import vouch
-from marl.sweeps.job_identity import FREE_KEYS, MIGRATED, flat, keys_from_start
+from marl.sweeps.job_identity import FREE_KEYS, flat, keys_from_start
 
-_MAY_DIFFER = ("run_dir", *FREE_KEYS, *MIGRATED)
+_MAY_DIFFER = ("run_dir", *FREE_KEYS, *KEPT_KEYS)
 _BEFORE_A_CONFIG = r"summary\.json|data\.json|\.lock|\..*\.tmp"
 
 
@@ -83,8 +83,7 @@ def _compare(config: RunConfig, folder: Path) -> tuple[dict[Path, Any], list[Run
 
 
 def _score(runs: Sequence[RunFolder]) -> float:
-    summaries = (run.summary for run in runs)
-    return statistics.fmean(summary.get("best_score", summary["validation"]["return"]) for summary in summaries)
+    return statistics.fmean(run.summary["best_score"] for run in runs)
 
 
 def record_failure(folder: Path, error: str, overrides: Sequence[str]) -> None:

@@ -33,7 +33,6 @@ def score(task, algo, model=None, iterations=40, **settings):
 
 
 @pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX, Reinforce])
-@pytest.mark.sampled(every=5)
 def test_every_algorithm_learns_to_signal(algo):
     longer = {"iterations": 80, "lr": 2e-2} if algo is Reinforce else {}
     assert score(probes.Relay(), algo, **longer) == 1

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import marl
-from experiments.scripted_bird import ScriptedBird
+from experiments.scripted_bird import successes
 from marl.export.opset import lower
 from marl.export.runtime import Runtime
 from marl.export.unity_check import Behavior, problems
@@ -41,7 +41,7 @@ def test_a_trained_bird_rivals_the_scripted_one_and_passes_the_validator_with_al
     frames = {"frames": 60_000, "algo.anneal_frames": 60_000, "eval.episodes": 100}
     run = marl.train("hummingbird", device="cpu", compile=False, progress=False, **frames)
     bird = marl.load(run)
-    trained, scripted = (marl.evaluate(policy)["success"] for policy in (bird, ScriptedBird(bird)))
+    trained, scripted = successes(bird)
     assert scripted > 0.7 and trained >= 0.8 * scripted
 
     about = marl.export_policy(run, "out", format="unity")["bird"]

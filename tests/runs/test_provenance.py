@@ -174,6 +174,8 @@ def test_a_file_that_a_users_task_names_is_fingerprinted(command):
     for consent in ("--accept-changes", "task.table=bonus.txt", "task.table=unused.py"):
         assert json.loads(command(f"eval run {consent} --trust-code --json")[1])["return"] == 8
     assert command("resume run frames=64 --trust-code")[0] == 1
+    assert "--accept-changes" in command("export run --out out --trust-code")[2]
+    assert command("export run --out out --trust-code --accept-changes")[0] == 0
 
 
 class Editor(marl.Callback):
