@@ -1,0 +1,116 @@
+task:
+  _target_: marl.games.referential.Referential
+  reward: null
+  reward_form: null
+  reward_workers: 1
+  vocab_size: 4
+  message_length: 2
+  variable_length: false
+  noise: 0.0
+  length_cost: 0.0
+  zipf: 0.0
+  language: null
+  channel: null
+  n_attributes: 3
+  n_values: 4
+  path: null
+  header: null
+  separator: null
+  sheet: null
+  quotes: null
+  totals: null
+  id_column: null
+  label_column: null
+  ignore_columns: null
+  continuous_columns: null
+  category_columns: null
+  image_size: null
+  image_bits: null
+  duplicate_labels: null
+  encoder: null
+  text_column: null
+  fine_tune: null
+  views: null
+  n_views: null
+  listener_path: null
+  listener_encoder: null
+  listener_text_column: null
+  listener_table: null
+  pair_by: null
+  split_by: none
+  split_share: null
+  split_seed: null
+  split_attribute: null
+  n_candidates: 5
+  distractors: random
+  speaker_sees: target
+algo:
+  _target_: marl.algorithms.ppo.MAPPO
+  steps: 4
+  gamma: 1.0
+  lr: 0.008
+  critic_lr: null
+  max_grad_norm: 1.0
+  anneal_frames: 2000000
+  optimiser: null
+  entropy: 0.15
+  positive_signalling: 0.0
+  positive_listening: 0.0
+  epochs: 1
+  minibatches: 1
+  clip: 0.2
+  gae_lambda: 0.9
+  normalise_values: true
+model:
+  _target_: marl.nets.models.MLP
+  hidden:
+  - 4
+  critic_hidden: null
+  activation: relu
+  embedding: 4
+  attention_layers: 2
+  speaker: gru
+  listener: gru
+  message_size: 4
+  share_parameters: true
+  agent_id: false
+  normalise: false
+  encoder: null
+  network: null
+  critic: null
+logger:
+  _target_: marl.runs.loggers.Local
+seed: 0
+seeds: null
+stack: null
+frames: 32
+num_envs: 4
+device: cpu
+precision: auto
+compile: false
+guard: strict
+eval:
+  every: 16
+  episodes: 8
+  best: null
+  allow_seen: null
+checkpoint:
+  every: null
+channel: null
+population:
+  sizes: {}
+  reset: []
+  reset_every: null
+  imitation_steps: 0
+  imitation_examples: null
+  imitation_lr: 0.003
+  teacher: null
+  frozen: []
+groups: {}
+init_from: null
+callbacks: {}
+losses: {}
+schedules: {}
+run_dir: messages
+progress: false
+import_path: []
