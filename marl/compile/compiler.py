@@ -97,8 +97,11 @@ class Compiler:
             self.inlined = None
 
     def check(self, parts: Sequence[Part] = ()) -> None:
-        """Compare these or all parts with eager code on their latest data, and raise `Miscompiled` if one differs."""
-        with self.stopwatch("checking"):
+        """Compare these or all parts with eager code on their latest data, and raise `Miscompiled` if one differs.
+
+        Parts are named only at their first use, so that time counts as compiling.
+        """
+        with self.stopwatch("compile" if parts else "checking"):
             for part in parts or reversed(self.parts):
                 if part.is_compiled():
                     try:

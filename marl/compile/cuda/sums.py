@@ -21,7 +21,8 @@ def _stages(loop: Loop, target: Target, by_rows: bool) -> list[Loop]:
         return [loop]
     axes = list(loop.axes)
     if loop.reduction == "dot" and target.seeds > 1:  # The member belongs before the rows.
-        axes.sort(key=lambda axis: axis is not next(own for own in loop.axes if not own.serial))
+        member = next((axis for axis in axes if not axis.serial), None)
+        axes.sort(key=lambda axis: axis is not member)
     at = next(i for i, axis in enumerate(axes) if axis.serial)
     outside, blocks = math.prod(axis.size for axis in axes[:at]), target.seeds * target.blocks_per_seed
     shares = blocks // outside if by_rows and blocks % outside == 0 else 1
