@@ -32,7 +32,8 @@ setup-unity: .venv-unity/.ready
 	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.venv-unity" --override-channels --channel conda-forge python=3.10.12 pip
 	@# Its own limit on grpcio allows no version that has a wheel for Apple Silicon.
 	.venv-unity/bin/python -m pip install --quiet --no-deps mlagents-envs==1.1.0
-	.venv-unity/bin/python -m pip install --quiet --no-warn-conflicts grpcio==1.53.2 "protobuf<3.21" "numpy<1.24" pillow
+	.venv-unity/bin/python -m pip install --quiet --no-warn-conflicts grpcio==1.53.2 "protobuf<3.21" "numpy<1.24" pillow \
+		pettingzoo==1.15.0
 	touch $@
 
 # The oldest interpreter that task.python takes, for its tests.

@@ -40,7 +40,9 @@ class _Members(BaseEncoder):
         self._encoders = [member.encoder for member in members]
 
     def step(self, data: Batch) -> tuple[Any, Tensor | None]:
-        data = {key: x for key, x in data.items() if key != self._hidden_key}
+        if self._hidden_key:
+            data = data.copy()
+            data.pop(self._hidden_key, None)
         return self._run_all([encoder.step for encoder in self._encoders], data)
 
     def _unroll(self, batch: Batch) -> tuple[Any, Tensor]:

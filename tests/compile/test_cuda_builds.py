@@ -55,6 +55,7 @@ class Hollow(TorchDispatchMode):
             return None
         kwargs = kwargs or {}
         is_small = all(x.numel() < 2**16 for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        is_small &= operation is not torch.ops.aten.remainder.Tensor  # It would divide by those zeros.
         if is_small or (returns_alias(operation) and not operation._schema.is_mutable) or "::set_" in operation.name():
             return operation(*args, **kwargs)
         if operation._schema.is_mutable:

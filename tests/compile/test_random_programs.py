@@ -34,7 +34,9 @@ def test_they_agree_with_eager_torch(compiler, first, count, monkeypatch):
 
 
 @needs("g++")
-@pytest.mark.parametrize(("first", "count"), [(3000, 20), (300330, 10), pytest.param(3020, 200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("first", "count"), [(3000, 20), (300330, 10), pytest.param(3020, 200, marks=pytest.mark.slow)]
+)
 def test_so_does_their_cuda_source(first, count):
     assert list(failures(first, count, compile_for_a_gpu)) == []
 

@@ -99,6 +99,7 @@ def test_a_stored_run_keeps_the_pooling_of_its_encoder(brief, fine_tune):
     del record["preparation"]["encoder_version"], config["task"]["quotes"]
     (run.dir / "data.json").write_text(json.dumps(record))
     (run.dir / "config.yaml").write_text(yaml.safe_dump(config))
+    (run.dir / "summary.json").write_text(json.dumps(run.summary | {"format_version": 1}))
     transformers, policy = pytest.importorskip("transformers"), marl.load(run)
     inputs = transformers.AutoImageProcessor.from_pretrained(folder)([*map(Image.open, paths)], return_tensors="pt")
     first_patch = transformers.AutoModel.from_pretrained(folder)(**inputs).last_hidden_state[:, 0]

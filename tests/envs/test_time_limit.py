@@ -95,5 +95,5 @@ def test_a_run_resumes_exactly_and_one_from_before_limits_were_found_goes_on_wit
     folder = RunFolder(brief(OnlyDone, frames=16, **keys))
     checkpoint = folder.load("last")
     del checkpoint["rollout"]["time_limit"]
-    folder.save("last", checkpoint)
+    folder.save("last", checkpoint | {"format_version": 1, "running_returns": checkpoint["running_returns"][..., 0]})
     assert marl.resume(folder, frames=64).metrics == brief(OptsOut, **keys).metrics != brief(OnlyDone, **keys).metrics

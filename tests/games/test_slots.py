@@ -19,6 +19,7 @@ from marl.games.traffic_junction import TrafficJunction
 from marl.methods.commnet import CommNet
 from marl.methods.gnn import GNN
 from marl.nets.models import GRU, LSTM, MLP
+from marl.runs.migrations.checkpoints import upgraded_checkpoint
 from tests.support.shortcuts import always_output, collect, trainer
 
 SMALL = {"memory_size": 4, "hidden": (4,)}
@@ -177,9 +178,10 @@ def test_a_stored_policy_keeps_its_memory_as_it_was_trained():
     contract = marl.make_env(Shifts(), num_envs=1).contract
     stored = contract.to_dict()
     del stored["groups"][0]["clears_slots"]
-    resumed = contract.as_trained(type(contract).from_dict(stored))
+    stored = upgraded_checkpoint({"contract": stored, "validation": {"return": 0}}, {})["contract"]
+    resumed = contract.resumed_from(type(contract).from_dict(stored))
     assert resumed.groups == (dataclasses.replace(contract.groups[0], clears_slots=False),)
-    assert contract.as_trained(contract).groups[0].clears_slots
+    assert contract.resumed_from(contract).groups[0].clears_slots
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def test_a_private_name_would_be_found(source):
 
 
 def test_the_examples_are_short():
-    assert len(EXAMPLES) == 7 and max(len(path.read_text().splitlines()) for path in EXAMPLES) < 60
+    assert len(EXAMPLES) == 8 and max(len(path.read_text().splitlines()) for path in EXAMPLES) < 60
 
 
 @pytest.mark.slow
