@@ -98,10 +98,11 @@ class _Timm(nn.Module):
     def __init__(self, files: ModelFiles) -> None:
         super().__init__()
         timm = import_extra("timm", "encoders")
-        # timm prefers this file to any other, which it would unpickle.
         if not (files.folder / "model.safetensors").is_file():
             raise UserError(f"{files.name} lacks model.safetensors. Save it with timm's save_for_hf.")
-        self.model = timm.create_model(f"local-dir:{files.folder}", pretrained=True)
+        # Left to choose a file, older versions of timm unpickle whichever they find.
+        weights = {"source": None, "file": str(files.folder / "model.safetensors"), "custom_load": False}
+        self.model = timm.create_model(f"local-dir:{files.folder}", pretrained=True, pretrained_cfg_overlay=weights)
         self.model.reset_classifier(0)
         config = timm.data.resolve_model_data_config(self.model)
         self.crop = timm.data.create_transform(**config, normalize=False)

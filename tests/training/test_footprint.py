@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -80,6 +81,7 @@ def test_a_limit_on_addresses_counts_those_that_are_taken(monkeypatch):
 )
 def test_the_estimate_is_below_the_peak_that_torchs_allocator_reports_and_not_far(line):
     config = RunConfig.from_dict(compose(f"{line} eval.episodes=2".split()))
+    gc.collect()  # Or what earlier cases have left would be freed in here, and count against the peak.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         trainer = Trainer([config], CPU, Execution())
         trainer.iterate()
