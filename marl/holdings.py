@@ -307,10 +307,12 @@ class _Reader:
             cell.cell_contents = counters.get(name, cell.cell_contents)
         return code
 
-    def _class(self, names: tuple[str, str], current: Any, path: tuple[Any, ...]) -> Any:
+    def _find_class(self, names: tuple[str, str], current: Any) -> Any:
         """Only the class's own name is compared, since a run's copy of a module has another name than the module."""
-        kind = type(current) if type(current).__qualname__ == names[1] else _named(names, self._owner)
-        if not isinstance(kind, type):
+        return type(current) if type(current).__qualname__ == names[1] else _named(names, self._owner)
+
+    def _class(self, names: tuple[str, str], current: Any, path: tuple[Any, ...]) -> Any:
+        if not isinstance(kind := self._find_class(names, current), type):
             raise self._cannot_make(names, path)
         return kind
 
@@ -343,7 +345,7 @@ class _Reader:
         if any(x is _MISSING for x in found):
             return current
         if kind == "tuple":
-            named = type(current) if type(current).__qualname__ == names[1] else _named(names, self._owner)
+            named = self._find_class(names, current)
             return named._make(found) if hasattr(named, "_make") else tuple(found)
         if kind == "frozenset":
             return frozenset(found)

@@ -34,7 +34,7 @@ from marl.ranks import Ranks, under_torchrun
 from marl.runs import locks, wandb_sweep
 from marl.runs.borrowed import kept_actors
 from marl.runs.folder import BORROWED, Run, RunFolder
-from marl.runs.locating import IN_MEMORY, targets_in
+from marl.runs.locating import is_importable, targets_in
 from marl.runs.provenance import changes_for_resuming
 from marl.runs.records import BOOKKEEPING, Records
 from marl.runs.sources import sources_of, write_sources
@@ -87,7 +87,7 @@ def start(config: RunConfig) -> list[Run]:
                 vouch(folder.dir, stored)
             if ranks.leads:
                 wandb_sweep.claim_trial(config.logger, folders)
-            if any(name.startswith((IN_MEMORY, "__main__.")) for name in targets_in(stored)):
+            if not all(map(is_importable, targets_in(stored))):
                 log("Note: this run uses code that cannot be imported, so `marl eval` and `resume` cannot find it.")
             if together:
                 with _surviving(folders, failures, alone=len(folders) == 1), stepping_down(config, folders, retries):

@@ -93,7 +93,7 @@ def _side_by_side(
 ) -> tuple[list[Path], str]:
     """Returns the runs that could not be sent to a process, and why."""
     stored = {path: config.to_dict() for path, config in runs.items()}
-    names = (name for name in locating.targets_in(stored) if name.startswith((locating.IN_MEMORY, "__main__.")))
+    names = (name for name in locating.targets_in(stored) if not locating.is_importable(name))
     try:
         work = cloudpickle.dumps((train, {name: locating.locate(name) for name in names}))
     except Exception as error:

@@ -14,7 +14,7 @@ from marl.nets.stacking import PER_SEED
 from marl.notices import log
 from marl.ranks import ALONE, Ranks
 from marl.runs.folder import RunFolder
-from marl.runs.locating import IN_MEMORY, targets_in
+from marl.runs.locating import is_importable, targets_in
 from marl.runs.trust import outside_code
 from marl.specs.spaces import Key, dotted, unnest
 
@@ -86,7 +86,7 @@ def require_same_task(folder: RunFolder, given: Mapping[str, Any]) -> None:
     def comparable(key: Key, value: Any) -> Any:
         if key[-1] not in ("_target_", "_object_"):
             return value
-        return None if str(value).startswith((IN_MEMORY, "__main__.")) else str(value).rpartition(".")[2]
+        return str(value).rpartition(".")[2] if is_importable(str(value)) else None
 
     stored, now = unnest(folder.config["task"], ("task",)), unnest(given, ("task",))
     for key in (key for key in stored if key != ("task", "path") or folder.data is None):
@@ -106,7 +106,7 @@ def ranks_of(folder: RunFolder) -> Ranks:
 
 def resume_command(root: Path, config: Mapping[str, Any], ranks: Ranks = ALONE, *arguments: str) -> str:
     """Return the command that resumes the runs in `root`. For several nodes it ends in a comment, so print it last."""
-    if any(name.startswith((IN_MEMORY, "__main__.")) for name in targets_in(config)):
+    if not all(map(is_importable, targets_in(config))):
         if ranks.size > 1:
             return "the torchrun command that started it"
         return f"marl.resume({str(root)!r}, trust_code=True), in the script or notebook that defines its code"

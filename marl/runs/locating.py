@@ -94,3 +94,8 @@ def _not_imported(name: str) -> Any:
     spec = importlib.util.find_spec(name) if name.isidentifier() else None
     pure = spec and (spec.submodule_search_locations or str(spec.origin).endswith(".py"))
     return importlib.util.module_from_spec(spec) if spec and pure else None
+
+
+def is_importable(name: str) -> bool:
+    """Whether another process can find what this names. It cannot if a script or a notebook has defined it."""
+    return not name.startswith((IN_MEMORY, "__main__."))
