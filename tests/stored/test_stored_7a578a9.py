@@ -3,14 +3,12 @@
 Each run's `next_row.json` is the first row that the release itself wrote on resuming it.
 """
 
-import json
-import shutil
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import marl
+from tests.support import stored_runs
 
 STORED = Path(__file__).with_name("v1-7a578a9")
 RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.rglob("next_row.json"))
@@ -18,21 +16,12 @@ RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.rglob("nex
 
 @pytest.fixture(autouse=True)
 def project():
-    """The project was stored in /home/me/study, and has been moved here."""
-    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
-    config = Path("table/config.yaml")
-    config.write_text(config.read_text().replace("/home/me/study", str(Path.cwd())))
+    stored_runs.copy_project(STORED)
 
 
 @pytest.mark.parametrize("folder", RUNS)
 def test_a_stored_run_scores_what_it_scored_and_goes_on_as_it_would_have(folder):
-    stored = marl.Run(folder)
-    before, scores = stored.metrics, stored.summary["eval"]
-    assert marl.evaluate(marl.load(folder, trust_code=True)) == pytest.approx(scores, abs=1e-4)
-    run = marl.resume(folder, frames=48, trust_code=True)
-    assert run.summary["status"] == "finished" and run.metrics[: len(before)] == before
-    expected = json.loads(Path(folder, "next_row.json").read_bytes())
-    assert {key: run.metrics[len(before)][key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    stored_runs.assert_scores_and_goes_on_as_stored(folder)
 
 
 def test_a_stored_sweep_is_reported():
@@ -41,14 +30,8 @@ def test_a_stored_sweep_is_reported():
 
 
 def test_a_stored_recording_agrees_with_its_table():
-    steps, table = marl.load_recording("groups/recording"), pd.read_csv("groups/recording/steps.csv")
-    rewards = table[table.agent == "listener"].reward.tolist()
-    assert len(steps) == 8 and steps["next", "listener", "reward"].flatten().tolist() == pytest.approx(rewards)
+    stored_runs.assert_recording_agrees_with_its_table("groups/recording")
 
 
 def test_a_stored_export_says_what_its_run_says():
-    onnxruntime = pytest.importorskip("onnxruntime")
-    step = marl.make_env("referential", 16, vocab_size=4).reset()
-    session = onnxruntime.InferenceSession("export/speaker.onnx")
-    (message,) = session.run(["action"], {"observation": step["speaker", "observation"][:, 0].numpy()})
-    assert message.tolist() == marl.load("groups")(step)["speaker", "action"][:, 0].tolist()
+    stored_runs.assert_export_says_what_its_run_says("groups")

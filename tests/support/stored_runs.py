@@ -1,8 +1,10 @@
-"""Run folders with chosen scores, written without training, and the comparison with stored scores."""
+"""Run folders with chosen scores, written without training, and what every stored project must still do."""
 
 import json
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -64,3 +66,34 @@ def assert_scores_as_stored(folder):
     """Every score that the run stored comes out again. An earlier release stored fewer of them."""
     stored, scores = marl.Run(folder).summary["eval"], marl.evaluate(marl.load(folder))
     assert {name: scores[name] for name in stored} == pytest.approx(stored, abs=1e-4)
+
+
+def copy_project(stored):
+    """The project was stored in /home/me/study, and is moved to the working folder."""
+    shutil.copytree(stored, Path.cwd(), dirs_exist_ok=True)
+    config = Path("table/config.yaml")
+    config.write_text(config.read_text().replace("/home/me/study", str(Path.cwd())))
+
+
+def assert_scores_and_goes_on_as_stored(folder):
+    stored = marl.Run(folder)
+    before, scores = stored.metrics, stored.summary["eval"]
+    assert marl.evaluate(marl.load(folder, trust_code=True)) == pytest.approx(scores, abs=1e-4)
+    run = marl.resume(folder, frames=48, trust_code=True)
+    assert run.summary["status"] == "finished" and run.metrics[: len(before)] == before
+    expected = json.loads(Path(folder, "next_row.json").read_bytes())
+    assert {key: run.metrics[len(before)][key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def assert_recording_agrees_with_its_table(folder):
+    steps, table = marl.load_recording(folder), pd.read_csv(f"{folder}/steps.csv")
+    rewards = table[table.agent == "listener"].reward.tolist()
+    assert len(steps) == 8 and steps["next", "listener", "reward"].flatten().tolist() == pytest.approx(rewards)
+
+
+def assert_export_says_what_its_run_says(run):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    step = marl.make_env("referential", 16, vocab_size=4).reset()
+    session = onnxruntime.InferenceSession("export/speaker.onnx")
+    (message,) = session.run(["action"], {"observation": step["speaker", "observation"][:, 0].numpy()})
+    assert message.tolist() == marl.load(run)(step)["speaker", "action"][:, 0].tolist()
