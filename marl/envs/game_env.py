@@ -20,6 +20,7 @@ from marl.envs.channel import Channel
 from marl.envs.game import Agents, Game, Split, Step
 from marl.envs.guard import Guard, GuardMode, admit_step
 from marl.envs.random_play import act_at_random
+from marl.envs.symmetry import SymmetricGame, with_other_play
 from marl.envs.wrappers import Wrapper
 from marl.errors import UserError
 from marl.randomness import Random
@@ -49,7 +50,7 @@ class GameEnv(EnvBase):
         for method in ("specs", "reset", "step", "observe"):
             if getattr(type(game), method) is getattr(Game, method):
                 raise UserError(f"{type(game).__name__} has no `{method}`. A game needs specs, reset, step, observe.")
-        self.game = copy.copy(game.for_batch_size(num_envs, num_envs))
+        self.game = copy.copy(with_other_play(game.for_batch_size(num_envs, num_envs), split))
         if num_envs % (block := self.game.envs_per_block()):
             raise UserError(
                 f"Each {block:,} envs of this game share their candidates, so num_envs must be a multiple of that, "
@@ -305,10 +306,11 @@ def _misspelt_hooks(game: Game) -> Iterator[str]:
     while isinstance(game, Wrapper):
         game = game.inner
     kind = type(game)
-    unwritten = [name for name, hook in vars(Game).items() if callable(hook) and getattr(kind, name) is hook]
+    hooks = [*vars(Game).items(), *vars(SymmetricGame).items()]
+    unwritten = [name for name, hook in hooks if callable(hook) and getattr(kind, name, None) is hook]
     methods = [item for base in kind.__mro__ for item in vars(base).items() if inspect.isfunction(item[1])]
     used = {name for _, method in methods for name in _names_in(method.__code__)}
-    for name in sorted({name for name, _ in methods} - used - {*dir(Game), *dir(Channel)}):
+    for name in sorted({name for name, _ in methods} - used - {*dir(SymmetricGame), *dir(Channel)}):
         if not name.startswith("_") and (near := difflib.get_close_matches(name, unwritten, 1, 0.85)):
             yield f"Nothing calls the game's `{name}`. Did you mean `{near[0]}`? If not, call it `_{name}`."
 

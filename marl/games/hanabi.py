@@ -9,13 +9,15 @@ from torch import Tensor
 from torchrl.data import Categorical, TensorSpec
 
 from marl.envs.canvas import Canvas
-from marl.envs.game import Agents, ByGroup, Game, Split, State, Step
+from marl.envs.game import Agents, ByGroup, Split, State, Step
+from marl.envs.symmetry import SymmetricGame
 from marl.games import hanabi_views
+from marl.games.hanabi_colours import Recolourings
 from marl.games.hanabi_tables import RANKS, Sizes, Tables
 from marl.randomness import Random
 
 
-class Hanabi(Game):
+class Hanabi(SymmetricGame):
     """Players see every hand but their own, and take turns to play a card, discard one, or give a hint.
 
     A card must be the next rank of its colour's firework, or it costs a life. A hint costs an information token and
@@ -39,6 +41,7 @@ class Hanabi(Game):
 
     def prepare(self, device: torch.device, split: Split) -> None:
         self.tables = Tables(self.sizes, device)
+        self.recolourings = Recolourings(self.sizes, device)
 
     def specs(self) -> dict[str, Agents]:
         return {
@@ -127,6 +130,19 @@ class Hanabi(Game):
 
     def metrics(self, state: State) -> Mapping[str, Tensor]:
         return {"perfect": self._score(state) == self.sizes.kinds, "out_of_lives": state["lives"] == 0}
+
+    def symmetry(self, rng: Random) -> Tensor:
+        """The number of a permutation of the colours."""
+        return rng.integers(len(self.recolourings.colours))
+
+    def relabel_observation(self, group: str, observation: Tensor, symmetry: Tensor) -> Tensor:
+        return observation.gather(-1, self.recolourings.observation[symmetry])
+
+    def restore_action(self, group: str, action: Tensor, symmetry: Tensor) -> Tensor:
+        return self.recolourings.moves[symmetry, action]
+
+    def relabel_state(self, state: State, symmetry: Tensor) -> State:
+        return self.recolourings.relabel_state(state, symmetry)
 
     def draw(self, state: State, canvas: Canvas) -> None:
         hanabi_views.draw(canvas, state, self.sizes)

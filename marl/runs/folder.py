@@ -16,7 +16,7 @@ import yaml
 
 from marl.errors import UserError
 from marl.notices import log
-from marl.runs.migrations import FORMAT_VERSION, copy_of_teacher, upgraded, upgraded_config
+from marl.runs.migrations import FORMAT_VERSION, copy_of_teacher, upgraded, upgraded_config, with_added_keys
 from marl.version import __version__
 
 CHECKPOINTS = ("best", "last")
@@ -59,7 +59,7 @@ class Run:
         """The resolved config."""
         with self._reading("config.yaml") as path:
             config = dict(copy.deepcopy(_parsed(path.read_text(encoding="utf-8"))))
-        return config if self._is_current() else upgraded_config(config)
+        return with_added_keys(config if self._is_current() else upgraded_config(config))
 
     @property
     def summary(self) -> dict[str, Any]:

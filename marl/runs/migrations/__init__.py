@@ -10,10 +10,11 @@ from typing import Any
 
 from marl.errors import UserError
 from marl.runs.migrations import checkpoints
+from marl.runs.migrations.additions import add_lever_symmetries, with_added_keys
 from marl.runs.migrations.checkpoints import copy_of_teacher
 from marl.runs.migrations.configs import KEPT_KEYS, upgraded_config
 
-__all__ = ["FORMAT_VERSION", "KEPT_KEYS", "copy_of_teacher", "upgraded", "upgraded_config"]
+__all__ = ["FORMAT_VERSION", "KEPT_KEYS", "copy_of_teacher", "upgraded", "upgraded_config", "with_added_keys"]
 
 FORMAT_VERSION = 2
 """Of run folders, checkpoints, recordings, sweep folders and the descriptions of exports."""
@@ -26,6 +27,8 @@ def upgraded(path: Path, content: dict[str, Any], config: Callable[[], Mapping[s
         config: for a checkpoint, reads the upgraded config of its run.
     """
     version = content.get("format_version")
+    if version in (1, FORMAT_VERSION) and path.suffix == ".pt":
+        add_lever_symmetries(content, config)
     if version == FORMAT_VERSION:
         return content
     if version != 1:
