@@ -11,11 +11,14 @@ import torch
 from torchrl.envs.utils import check_env_specs
 
 from marl.checking.probe import Probe
+from marl.checking.symmetries import check_symmetries
+from marl.config.schema import bare_task
 from marl.envs.adapters.farama import HostTask
 from marl.envs.adapters.snapshots import restore, snapshot
 from marl.envs.adapters.unity import runs_in_unity
 from marl.envs.game import Game
 from marl.envs.statistics import normalisers
+from marl.envs.symmetry import SymmetricGame
 from marl.envs.tasks import Task
 from marl.envs.time_limit import TimeLimit
 from marl.errors import UserError
@@ -72,6 +75,8 @@ def check_env(task: Task, device: torch.device) -> Iterator[Finding]:
             yield finding
             if needed and finding.status != "ok":
                 return
+    if isinstance(game := bare_task(task), SymmetricGame):
+        yield run_check("the declared symmetries leave the rules as they are", lambda: check_symmetries(game, device))
 
 
 class _Checks:
