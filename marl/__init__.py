@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from marl.envs.canvas import Canvas
     from marl.envs.channel import Channel
     from marl.envs.game import Agents, Game, Step
+    from marl.envs.symmetry import SymmetricGame
     from marl.errors import UserError
     from marl.evaluation.probing import listen, speak
     from marl.games.pointing import Pointing
@@ -76,6 +77,7 @@ __all__ = [
     "Schedule",
     "SelfPlay",
     "Step",
+    "SymmetricGame",
     "TeamModel",
     "Training",
     "Unity",
@@ -119,6 +121,7 @@ _HOMES = {
     "envs.canvas": "Canvas",
     "envs.channel": "Channel",
     "envs.game": "Agents Game Step",
+    "envs.symmetry": "SymmetricGame",
     "errors": "UserError",
     "evaluation.probing": "listen speak",
     "games.pointing": "Pointing",
