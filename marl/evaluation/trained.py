@@ -21,6 +21,7 @@ from marl.partners.policies import borrow, policy_of
 from marl.randomness import Random
 from marl.runs.borrowed import kept_actors
 from marl.runs.folder import CHECKPOINTS, RunFolder
+from marl.runs.kept import split_checkpoint
 from marl.runs.provenance import AsTrained, as_trained, rename_modules
 from marl.runs.trust import names_of_outside_code, trusted_config
 from marl.settings import checked
@@ -45,10 +46,14 @@ def load_policy(
     accept_changes: bool = False,
     just_trained: bool = False,
 ) -> Policy:
-    """Load a run's policy. If this process has `just_trained` it, its modules are right whatever their files hold."""
+    """Load the policy of a run, or of a checkpoint file.
+
+    If this process has `just_trained` it, its modules are right whatever their files hold.
+    """
     if checkpoint not in CHECKPOINTS:
         raise unknown("checkpoint", str(checkpoint), CHECKPOINTS)
-    folder = RunFolder.open(run)
+    path, checkpoint = split_checkpoint(run, checkpoint)
+    folder = RunFolder.open(path)
     stored = folder.load(checkpoint)
     contract = Contract.from_dict(stored["contract"])
     config = checked_for_play(trusted_config(folder, trust_code, contract))

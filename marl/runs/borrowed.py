@@ -1,11 +1,13 @@
 """Reads the actors of another run as plain data, of which a run keeps a copy. None of that run's code is imported."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from marl.data.records import same_data
 from marl.errors import UserError
 from marl.runs.folder import RunFolder
+from marl.runs.kept import split_checkpoint
 
 Borrowed = Mapping[str, Any]
 """What `read_actors` gave for each run that one seed names, by its path."""
@@ -14,13 +16,15 @@ Lender = Mapping[str, Any]
 
 
 def read_actors(run: str, seed: int) -> dict[str, Any]:
-    """Read the best checkpoint of a run or, in a folder of seeds, of the run with this seed.
+    """Read a checkpoint file, or the best checkpoint of a run or, in a folder of seeds, of the run with this seed.
 
     Returns a `Lender` with its `contract`, its env's `statistics`, the `earlier` runs that it borrowed from at any
-    depth and, for each of the `groups` that has a network, `model` and `weights`. Only an upgrade sets `in_loss`, the
-    frozen groups that the borrower's loss covers, and `samples_gates`, which holds in a pool.
+    depth and, for each of the `groups` that has a network, `model` and `weights`. `met` is the result of
+    `acquaintances`. Only an upgrade changes `in_loss`, the frozen groups that the borrower's loss covers, and what
+    holds in a pool: whether it `samples_gates`, and whether it `stacks` with others of its model.
     """
-    found = RunFolder.find(run)
+    path, checkpoint = split_checkpoint(run)
+    found = RunFolder.find(path)
     same = [folder for folder in found if len(found) == 1 or folder.config["seed"] == seed]
     if len(same) != 1:
         raise UserError(
@@ -28,7 +32,7 @@ def read_actors(run: str, seed: int) -> dict[str, Any]:
             f"name one run, such as {found[0].dir}."
         )
     folder = RunFolder.open(same[0])
-    stored, config, kept, groups = folder.load("best"), folder.config, folder.borrowed(), {}
+    stored, config, kept, groups = folder.load(checkpoint), folder.config, folder.borrowed(), {}
     for i, group in enumerate(stored["contract"]["groups"]):
         weights = {key.partition(".")[2]: x for key, x in stored["policy"].items() if key.startswith(f"{i}.")}
         if model := _model_node(config, kept, group["name"]):
@@ -41,9 +45,24 @@ def read_actors(run: str, seed: int) -> dict[str, Any]:
         "contract": stored["contract"],
         "statistics": stored.get("statistics", {}),
         "groups": groups,
+        "met": acquaintances(folder, kept),
         "in_loss": [],
+        "stacks": True,
         "samples_gates": False,
     }
+
+
+def acquaintances(folder: RunFolder, borrowed: Borrowed) -> list[str]:
+    """Return a fingerprint of a run, and then those of the runs that it has `borrowed` from at any depth.
+
+    It is that of the run's seed and first row of metrics, which neither moving nor resuming it changes.
+    """
+    first_row = b""
+    if (metrics := folder.dir / "metrics.jsonl").is_file():
+        with metrics.open("rb") as file:
+            first_row = file.readline()
+    own = hashlib.sha256(f"{folder.config['seed']} ".encode() + first_row).hexdigest()[:16]
+    return list(dict.fromkeys([own, *(other for record in borrowed.values() for other in record["met"])]))
 
 
 def kept_actors(folder: RunFolder) -> dict[str, Any]:
@@ -64,10 +83,11 @@ def lineage(records: Iterable[Mapping[str, Any]]) -> list[Lender]:
 def _model_node(config: Mapping[str, Any], kept: Borrowed, name: str) -> dict[str, Any] | None:
     groups, population = config.get("groups") or {}, config.get("population") or {}
     section = groups.get(groups.get(name, {}).get("same_as") or name, {})
-    partner = population["teacher"] if name in population.get("frozen", ()) else section.get("policy")
+    policy = None if section.get("seats") else section.get("policy")
+    partner = population["teacher"] if name in population.get("frozen", ()) else policy
     if isinstance(partner, str) and partner in kept:
         return dict(kept[partner]["groups"][name]["model"])
-    if section.get("policy"):
+    if policy:
         return None
     model = section.get("model") or {}
     node = dict(model if "_target_" in model else config["model"] | model)

@@ -16,7 +16,14 @@ import yaml
 
 from marl.errors import UserError
 from marl.notices import log
-from marl.runs.migrations import FORMAT_VERSION, copy_of_teacher, upgraded, upgraded_config, with_added_keys
+from marl.runs.migrations import (
+    FORMAT_VERSION,
+    copy_of_teacher,
+    upgraded,
+    upgraded_config,
+    with_added_entries,
+    with_added_keys,
+)
 from marl.version import __version__
 
 CHECKPOINTS = ("best", "last")
@@ -249,10 +256,10 @@ class RunFolder(Run):
     def borrowed(self) -> dict[str, Any]:
         """Return what the run copied from other runs when it began, by the paths that its config gives."""
         if self.has(BORROWED):
-            return dict(self.load(BORROWED)["runs"])
+            return with_added_entries(self.load(BORROWED)["runs"])
         if self._is_current():
             return {}
-        return copy_of_teacher(self.config, list(filter(self.has, _OF_TRAINING)), self.load)
+        return with_added_entries(copy_of_teacher(self.config, list(filter(self.has, _OF_TRAINING)), self.load))
 
     def _file(self, checkpoint: str) -> Path:
         return self.dir / "checkpoints" / f"{checkpoint}.pt"

@@ -78,6 +78,13 @@ class Records:
             frames, {i: {**{f"validation/{k}": x for k, x in scores[i].items()}, **row} for i, row in logged.items()}
         )
 
+    def keep(self, frames: int, policy: Policy, seeds: Sequence[int], statistics: Mapping[str, Any]) -> None:
+        """Write the policy of each of these seeds as `checkpoints/FRAMES.pt`, with the env's `statistics`."""
+        weights = split_state(policy.module.state_dict(), 0, 1)
+        for i in seeds:
+            own = {"frames": frames, "policy": split_state(weights, i, len(self.folders)), "contract": self.contract}
+            self.folders[i].save(str(frames), own | ({"statistics": statistics} if statistics else {}))
+
     def flush(self) -> None:
         """Write the rows and best weights that are waiting."""
         start = time.monotonic()

@@ -10,11 +10,19 @@ from typing import Any
 
 from marl.errors import UserError
 from marl.runs.migrations import checkpoints
-from marl.runs.migrations.additions import add_lever_symmetries, with_added_keys
+from marl.runs.migrations.additions import add_lever_symmetries, with_added_entries, with_added_keys
 from marl.runs.migrations.checkpoints import copy_of_teacher
 from marl.runs.migrations.configs import KEPT_KEYS, upgraded_config
 
-__all__ = ["FORMAT_VERSION", "KEPT_KEYS", "copy_of_teacher", "upgraded", "upgraded_config", "with_added_keys"]
+__all__ = [
+    "FORMAT_VERSION",
+    "KEPT_KEYS",
+    "copy_of_teacher",
+    "upgraded",
+    "upgraded_config",
+    "with_added_entries",
+    "with_added_keys",
+]
 
 FORMAT_VERSION = 2
 """Of run folders, checkpoints, recordings, sweep folders and the descriptions of exports."""

@@ -8,7 +8,14 @@ def with_added_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Change the config in place, and return it."""
     if isinstance(task := config.get("task"), dict) and task.get("_target_") == "marl.games.hanabi.Hanabi":
         task.setdefault("other_play", False)
+    if isinstance(channel := config.get("channel"), dict):
+        channel.setdefault("delay", 0)
     return config
+
+
+def with_added_entries(borrowed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a run copied from others. Each member of its pools ran alone, and it noted no fingerprints."""
+    return {run: {"stacks": False, "met": [], **record} for run, record in borrowed.items()}
 
 
 def add_lever_symmetries(checkpoint: Mapping[str, Any], config: Callable[[], Mapping[str, Any]]) -> None:
