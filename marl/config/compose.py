@@ -127,7 +127,9 @@ def _preset_of_all_jobs(keys: Mapping[str, str], multirun: bool) -> list[str]:
 
 def _is_spelt_out(key: str, value: str) -> bool:
     """Whether a value that could be a path is written in Hydra's grammar."""
-    return bool(re.search(r"^(choice\()?['\"]|\$\{", value) or (key.endswith("policy") and "[" in value))
+    return bool(
+        re.search(r"^(choice\()?['\"]|\$\{", value) or (key.endswith("policy") and re.search(r"(^|[,(])\s*\[", value))
+    )
 
 
 def _alternatives(value: str) -> list[str]:

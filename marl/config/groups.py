@@ -1,13 +1,13 @@
 """The `groups` section: the algorithm, the model and the weights of single groups."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from marl.algorithms.base import Algorithm
 from marl.config import targets
-from marl.config.population import checked_partner, run_path, runs_in
+from marl.config.population import RANDOM, checked_partner, run_path, runs_in
 from marl.errors import UserError, unknown
 from marl.nets.models import ModelConfig
 from marl.runs.locating import locate
@@ -28,7 +28,9 @@ class GroupConfig:
     critic: dict[str, Any] | None = None
     """The node of the module that is its critic."""
     policy: str | dict[str, Any] | list[Any] | None = None
-    """For a group that does not learn: `random`, a run folder, a function's node, or a list of those."""
+    """A partner, who does not learn: `random`, a run folder, a checkpoint, a function's node, or a list of those."""
+    seats: list[int] | str | None = None
+    """The agents that the partner plays, or `random` for one that is drawn for each episode. By default all."""
     init_from: str | None = None
     """A run folder whose weights it starts from."""
     same_as: str | None = None
@@ -65,20 +67,33 @@ def _checked_group(place: str, node: Any) -> GroupConfig:
     keys = [key.name for key in dataclasses.fields(GroupConfig)]
     if strangers := [key for key in given if key not in keys]:
         raise unknown("config key", f"{place}.{strangers[0]}", [f"{place}.{key}" for key in keys])
-    for key, check in (("policy", checked_partner), ("init_from", run_path)):
+    for key, check in (("policy", checked_partner), ("seats", _checked_seats), ("init_from", run_path)):
         if given.get(key) is not None:
             given[key] = check(f"{place}.{key}", given[key])
     given = targets.describe(given)
     for key, example in (("algo", "lr=1e-4"), ("model", "hidden=[256]")):
         given[key] = _section(f"{place}.{key}", given.get(key), f"{place}.{key}.{example}")
     # A stored partner's own code is trusted by naming it in this run too.
-    beside_policy = ("model", "network") if runs_in(given.get("policy")) else ()
+    beside_policy: Collection[str] = ("model", "network") if runs_in(given.get("policy")) else ()
+    if given.get("seats"):
+        if not given.get("policy"):
+            raise UserError(f"{place}.seats are those of a partner. Name one with {place}.policy.")
+        beside_policy = keys
     for key, allowed in (("policy", beside_policy), ("same_as", ())):
         if given.get(key) and (idle := [other for other, x in given.items() if x and other not in (key, *allowed)]):
             raise UserError(f"{place}.{idle[0]} has no effect beside {place}.{key}. Leave it out.")
     if given.get("same_as"):
         given["same_as"] = str(given["same_as"])
     return GroupConfig(**given)
+
+
+def _checked_seats(key: str, value: Any) -> list[int] | str:
+    if value == RANDOM:
+        return RANDOM
+    seats = list(value) if isinstance(value, list | tuple | range) else [value]
+    if not seats or any(type(seat) is not int or seat < 0 for seat in seats) or len(set(seats)) < len(seats):
+        raise UserError(f"{key} must be random, or list different agents from 0, as in [1]. Got {shown(value)}.")
+    return sorted(seats)
 
 
 def _section(place: str, node: Any, example: str) -> Mapping[str, Any]:

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from marl.config.schema import RunConfig
 from marl.config.targets import defaults_of
-from marl.envs.channel import Channel
+from marl.envs.channel import AddedChannel
 from marl.errors import UserError
 from marl.runs.locating import locate
 
@@ -87,7 +87,7 @@ def _class_defaults(config: DictConfig) -> dict[str, Any]:
             if isinstance(name := OmegaConf.select(config, f"{section}._target_"), str) and callable(locate(name)):
                 defaults[section] = defaults_of(locate(name))
     if as_written(config).get("channel"):
-        defaults["channel"] = defaults_of(Channel)
+        defaults["channel"] = defaults_of(AddedChannel)
     return defaults
 
 

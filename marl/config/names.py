@@ -3,6 +3,7 @@
 This runs on overrides and arguments only. A stored config holds targets alone, which the trust gate can check.
 """
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from marl.config.choices import choice_for, resolve_choice, target_in_file
 from marl.config.overrides import NAMES_A_CLASS
 from marl.errors import UserError, unknown
+from marl.runs.kept import matches
 from marl.runs.locating import IN_MEMORY
 from marl.settings import shown
 
@@ -58,14 +60,22 @@ def resolve_names(config: dict[str, Any], compose: Compose) -> dict[str, Any]:
 
 
 def partner_node(value: Any) -> Any:
-    """Turn a partner that is named `file.py:function` or `module:function` into a node. Other names are folders."""
+    """Turn a partner that is named `file.py:function` or `module:function` into a node, and a glob into its matches."""
     if isinstance(value, list | tuple):
-        return list(map(partner_node, value))
+        members = [(item, partner_node(item)) for item in value]
+        return [x for item, node in members for x in (node if _is_path(item) and type(node) is list else [node])]
     if isinstance(value, str) and re.fullmatch(r".+\.py(:\w+)?|[A-Za-z_][\w.]*:[A-Za-z_]\w*", value):
         if value.endswith(".py"):
             raise UserError(f"Say which function of {value} plays, as in {value}:NAME.")
         return {"_target_": target_in_file(value)}
+    if _is_path(value):
+        paths = matches(os.fspath(value))
+        return paths if len(paths) > 1 else paths[0]
     return value
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 def _node(config: Mapping[str, Any], key: str, name: str, compose: Compose) -> dict[str, Any]:

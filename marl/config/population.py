@@ -13,7 +13,7 @@ from marl.errors import UserError
 from marl.settings import MAX_STEPS, BadSetting, Count, Positive, Settings, checked, nameable, shown
 
 RANDOM = "random"
-MAX_POOL = 64
+MAX_POOL = 10_000
 
 
 class PopulationConfig(Settings):
@@ -61,13 +61,15 @@ def checked_partner(key: str, value: Any, in_pool: bool = False) -> Any:
     """Return a partner as a config stores it: `random`, a path, a function's node, or a list of those."""
     if isinstance(value, list | tuple) and not in_pool:
         if not 1 <= len(value) <= MAX_POOL:
-            raise UserError(f"{key} must list from 1 to {MAX_POOL} partners, got {len(value)}.")
+            raise UserError(f"{key} must list from 1 to {MAX_POOL:,} partners, got {len(value)}.")
         return [checked_partner(key, member, in_pool=True) for member in value]
     if isinstance(value, str | int | os.PathLike) and not isinstance(value, bool):
         return RANDOM if value == RANDOM else run_path(key, value)
     if hasattr(value, "actors") or not (callable(value) or (isinstance(value, Mapping) and "_target_" in value)):
         got = "a loaded policy" if hasattr(value, "actors") else shown(value)
-        raise UserError(f"{key} must be random, a run folder, file.py:function, or a list of those. Got {got}.")
+        raise UserError(
+            f"{key} must be random, a run folder, a checkpoint, file.py:function, or a list of those. Got {got}."
+        )
     return targets.describe(value)
 
 

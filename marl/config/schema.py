@@ -21,7 +21,7 @@ from marl.config.schedules import DEFAULT_FRAMES, checked_schedules, with_final_
 from marl.config.stack import stacked_variants
 from marl.data.encoding import encoding_on
 from marl.devices.choice import choose_device
-from marl.envs.channel import Channel
+from marl.envs.channel import AddedChannel
 from marl.envs.channel_transform import SourceWithChannel
 from marl.envs.game import Game
 from marl.envs.guard import GuardMode
@@ -56,6 +56,8 @@ class CheckpointConfig(Settings):
     every: Count | None = None
     """Frames between `last` checkpoints. One is also written at the end. By default it is 250,000, and a compiled run
     skips those whose checks would take over 2% of its time."""
+    keep: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """How many evenly spaced policies to store as `checkpoints/FRAMES.pt`. The last is that at the end."""
 
 
 class RunConfig(Settings):
@@ -79,7 +81,7 @@ class RunConfig(Settings):
     """YAML reads a bare `off` as false."""
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    channel: Unchecked[Channel | None] = None
+    channel: Unchecked[AddedChannel | None] = None
     """Adds a channel between all agents, if any of its keys is set."""
     population: PopulationConfig = field(default_factory=PopulationConfig)
     groups: Unchecked[dict[str, GroupConfig]] = field(default_factory=dict)
@@ -133,7 +135,7 @@ class RunConfig(Settings):
     @property
     def partners(self) -> dict[str, Any]:
         """The `policy` of each group that does not learn. `population.teacher` is another spelling."""
-        policies = {name: group.policy for name, group in self.groups.items() if group.policy}
+        policies = {name: group.policy for name, group in self.groups.items() if group.policy and not group.seats}
         return dict.fromkeys(self.population.frozen, self.population.teacher) | policies
 
     def why_unstackable(self) -> str | None:
@@ -183,7 +185,12 @@ class RunConfig(Settings):
         return config | {"import_path": locating.import_roots(modules)}
 
 
-_SECTIONS = {"eval": EvalConfig, "checkpoint": CheckpointConfig, "channel": Channel, "population": PopulationConfig}
+_SECTIONS = {
+    "eval": EvalConfig,
+    "checkpoint": CheckpointConfig,
+    "channel": AddedChannel,
+    "population": PopulationConfig,
+}
 _KINDS: dict[str, tuple[Any, str]] = {
     "task": (Task, "a marl.Game, an EnvBase class or a function that builds one"),
     "algo": (Algorithm, "a marl.Algorithm"),
