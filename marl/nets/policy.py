@@ -16,6 +16,7 @@ from marl.errors import UserError, unknown
 from marl.nets.actor import BaseActor
 from marl.nets.distributions import CompositeDistribution
 from marl.nets.models import ModelConfig
+from marl.nets.players import SEATED
 from marl.nets.pointer import repeated_instances
 from marl.randomness import Random
 from marl.specs.contract import Contract
@@ -31,6 +32,14 @@ class Seated(Protocol):
     partner: Any
     seats: Tensor
     number: int
+    drawn: bool
+
+    @property
+    def drawn_key(self) -> Key: ...
+
+    def draw(self, data: Data, noise: Tensor) -> Data: ...
+
+    def seats_in(self, data: Any) -> Tensor: ...
 
     def take_over(self, others: Data, played: Data) -> Data: ...
 
@@ -40,7 +49,7 @@ class Policy(TensorDictModule):
 
     It acts greedily, unless TorchRL's exploration type is `RANDOM`, as in a `Collector`. An agent whose turn
     it is not gets a placeholder action. With several seeds, each serves its own block of the envs. A loaded policy also
-    takes an input made by hand, for only some groups and without `active`.
+    takes an input made by hand, for only some groups and without `active`. No seated partner answers that.
 
     Args:
         actors: one for each group of `contract`.
@@ -74,6 +83,8 @@ class Policy(TensorDictModule):
         memories = {key: shape for actor in actors for key, shape in _memory_shapes(actor).items()}
         for i, seating in enumerate(seatings):
             memories |= {_of_seating(key, i): shape for key, shape in _memory_shapes(seating.partner).items()}
+            if seating.drawn:
+                memories[seating.drawn_key] = (seating.partner.group.n_agents, 1)
         extras: list[Key] = [actor.encoder.memory_key for actor in actors if actor.encoder.state_size] + [*memories]
         extras += [key for actor in actors for key in actor.recorded]
         extras += [(actor.group.name, "action_log_prob") for actor in actors if actor.style == "stochastic"]
@@ -103,10 +114,12 @@ class Policy(TensorDictModule):
         players = [*actors, *(seating.partner for seating in seatings)]
         self.recurrent = bool(model.cell) or any(player.encoder.state_size or player.model.cell for player in players)
         self.always_draws = any(player.draws or player.carried for player in players)
+        self.always_draws |= any(seating.drawn for seating in seatings)
         labels: list[tuple[str | int, ...]] = [("noise", actor.group.name) for actor in actors]
         labels += [(seating.number, "noise", seating.partner.group.name) for seating in seatings]
         self._noise_labels = labels
-        self._noise_shapes = [(player.group.n_agents, player.noise_size) for player in players]
+        self._noise_shapes = [(player.group.n_agents, player.noise_size) for player in actors]
+        self._noise_shapes += [(s.partner.group.n_agents, s.partner.noise_size + s.drawn) for s in seatings]
         # An actor with memory must see every step; the others can skip the turns that are not theirs.
         self.turns = () if self.recurrent else contract.turns
         self._whole: list[Policy] = []
@@ -116,8 +129,9 @@ class Policy(TensorDictModule):
         """A policy of only these groups, with the same weights."""
         if strangers := set(names) - (known := {actor.group.name for actor in self.actors}):
             raise unknown("group", min(strangers), sorted(known))
-        if set(names) == known:
-            return self
+        return self if set(names) == known else self._without_seatings(names)
+
+    def _without_seatings(self, names: Sequence[str]) -> "Policy":
         actors = [actor for actor in self.actors if actor.group.name in names]
         part = Policy(self._noise[0], self.contract.only(*names), self.model, actors)
         part._whole, part.recurrent, part.turns = [self.whole], self.recurrent, self.turns
@@ -196,9 +210,14 @@ class Policy(TensorDictModule):
             kept_as = {key: _of_seating(key, i) for key in _memory_shapes(partner)}
             inputs = {key: x for key, x in data.items() if key not in self.memories}
             inputs |= {key: data[kept] for key, kept in kept_as.items() if kept in data}
-            played = self._play(partner, inputs, noise[len(self.actors) + i] if noise else None, turn, greedy)
+            own_noise = noise[len(self.actors) + i] if noise else None
+            drawn: Data = {}
+            if seating.drawn and own_noise is not None:
+                drawn, own_noise = seating.draw(data, own_noise), own_noise[..., :-1]
+            inputs[partner.group.name, SEATED] = seating.seats_in(drawn)
+            played = drawn | self._play(partner, inputs, own_noise, turn, greedy)
             out |= seating.take_over({a.space.key: out[a.space.key] for a in partner.group.actions}, played)
-            out |= {kept: played[key] for key, kept in kept_as.items()}
+            out |= drawn | {kept: played[key] for key, kept in kept_as.items()}
         return out
 
     def _play(self, actor: BaseActor, data: Data, noise: Tensor | None, turn: str | None, greedy: bool) -> Data:
@@ -237,15 +256,15 @@ class Policy(TensorDictModule):
             for key, greedy in joint.mode().items():
                 actions[key][:, :: self.repeats] = greedy[:, :: self.repeats]
         chosen = actions | ({} if after is None else {(name, "memory_after"): after})
-        if noise is not None and (seating := self.stand_ins.get(name)):
+        if noise is not None and not actor.frozen and (seating := self.stand_ins.get(name)):
             chosen, active = seating.take_over(chosen, seating.partner.act(data, noise)), active & ~seating.seats
         return chosen, torch.where(active, joint.log_prob(actions), 0) if actor.style == "stochastic" else active
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         by_hand = self.whole.origin is not None and ("done" not in tensordict or "next" in tensordict)
         given = [g.name for g in self.contract.groups if by_hand and any(s.env_key in tensordict for s in g.inputs)]
-        if 0 < len(given) < len(self.actors):
-            return self.for_groups(*given).forward(tensordict)
+        if given and (self.seatings or len(given) < len(self.actors)):
+            return self._without_seatings(given).forward(tensordict)
         lead = (self.stack, tensordict.numel() // self.stack)
         data = self.contract.read_inputs(tensordict, lead)
         if by_hand and not any(data[name, "active"].any() for name in given):

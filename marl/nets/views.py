@@ -1,6 +1,7 @@
 """One seed's view of stacked actors, for callbacks and auxiliary losses."""
 
 import copy
+import dataclasses
 import functools
 from typing import Any, NoReturn
 
@@ -32,7 +33,10 @@ def policy_for_seed(policy: Policy, index: int) -> Policy:
     if policy.stack == 1:
         return policy
     whole, rng = policy.whole, Random.from_seeds([index], next(policy.parameters()).device)
-    alone = Policy(rng, whole.contract, whole.model, [for_seed(actor, index, whole.stack) for actor in whole.actors])
+    actors = [for_seed(actor, index, whole.stack) for actor in whole.actors]
+    seated: list[Any] = whole.seatings
+    seatings = [dataclasses.replace(own, partner=for_seed(own.partner, index, whole.stack)) for own in seated]
+    alone = Policy(rng, whole.contract, whole.model, actors, seatings)
     return alone.for_groups(*(actor.group.name for actor in policy.actors))
 
 
