@@ -5,6 +5,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from marl.config.population import RANDOM
 from marl.config.schema import build_section, wrap_task
 from marl.devices.choice import CPU
 from marl.envs.tasks import Task, open_env
@@ -13,7 +14,9 @@ from marl.evaluation.other_data import TrainingData, require_same_data
 from marl.evaluation.task_keys import nested, with_keys
 from marl.nets.actor import Actor, BaseActor
 from marl.nets.policy import Policy
-from marl.partners.seating import Pool
+from marl.partners.loading import seat
+from marl.partners.pools import Cohort, Pool
+from marl.partners.seating import Seating
 from marl.randomness import Random
 from marl.runs.provenance import require_unchanged_files
 from marl.specs.contract import Contract, Group
@@ -73,13 +76,20 @@ def adapted(policy: Policy, contract: Contract) -> Policy:
     actors = {actor.group.name: actor for actor in policy.actors}
     try:
         resized = [_resized(rng, actors[group.name], group) for group in contract.groups]
+        seatings = [_reseated(rng, seating, contract) for seating in policy.seatings]
     except (UserError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[-1].strip()
         raise UserError(f"{refusal} Its network depends on that number ({cause[:200]})") from None
-    other = Policy(rng, contract, policy.model, resized)
+    other = Policy(rng, contract, policy.model, resized, seatings)
     other.origin, other.data_record, other.eval_device = policy.origin, policy.data_record, policy.eval_device
     other.statistics = policy.statistics
     return other.train(policy.training)
+
+
+def _reseated(rng: Random, seating: Any, contract: Contract) -> Seating:
+    (group,) = contract.only(seating.partner.group.name).groups
+    partner = _resized(rng, seating.partner, group)
+    return seat(partner, RANDOM if seating.drawn else seating.seats.nonzero()[:, -1].tolist(), rng.device)
 
 
 def _resized(rng: Random, actor: BaseActor, group: Group) -> BaseActor:
@@ -87,6 +97,8 @@ def _resized(rng: Random, actor: BaseActor, group: Group) -> BaseActor:
         return actor
     if isinstance(actor, Pool):
         return Pool(group, [_resized(rng, member, group) for member in actor.members], actor.samples_gates)
+    if isinstance(actor, Cohort):
+        return Cohort(_resized(rng.split(actor.size), actor.encoder.actor, group), actor.size)
     if actor.draws:
         (player := copy.copy(actor)).group = group
         return player

@@ -38,6 +38,10 @@ Watcher = Callable[[TensorDictBase, Tensor], None]
 """Sees each step once the policy has acted, and which envs `[stack, env]` still count. It must change nothing."""
 
 
+class ActionWatcher:
+    """The base of a watcher that reads only the actions. A game is then stepped without building its observations."""
+
+
 def envs_to_evaluate(task: Task, num_envs: int, episodes: int) -> int:
     """How many envs an evaluation runs at once for each seed."""
     return whole_blocks(task, min(source_of(task).evaluation_envs(num_envs, episodes), MAX_ENVS))
@@ -93,8 +97,9 @@ class Evaluator:
         if hasattr(policy, "reseed"):
             policy.reseed(self.rng.fork(self.split, "actions"))
         length = torch.zeros_like(left)
+        drawn = [seating for seating in getattr(policy, "seatings", ()) if seating.drawn]
         seed = self.rng.fork(self.split).seeds()[0]
-        self.examples, watches_all = [], watch is not None and not isinstance(watch, Transcript)
+        self.examples, watches_all = [], watch is not None and not isinstance(watch, Transcript | ActionWatcher)
         with global_seed(seed, device), set_exploration_type(exploration), products_in("fp32"):
             if isinstance(env, GameEnv):
                 env.seed_stack(self.rng.fork(self.split))
@@ -112,7 +117,7 @@ class Evaluator:
                 if after:
                     after(stepper.step, counts)
                 done = outcome["done",][..., 0]
-                tally.add(outcome, counts)
+                tally.add(outcome, counts, {own.partner.group.name: own.seats_in(stepper.memory) for own in drawn})
                 if (done & counts).any():
                     tally.add_metrics(env.metrics(None if isinstance(env, GameEnv) else stepper.step), done & counts)
                 left, length = left - (done & counts).long(), (length + 1) * ~done

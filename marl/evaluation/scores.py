@@ -35,15 +35,19 @@ class Tally:
 
     def __init__(self, contract: Contract, learners: Sequence[bool], lead: Sequence[int], device: torch.device) -> None:
         self.contract, self._names = contract, score_names(contract, learners)
-        self._ours = [i for i, learns in enumerate(learners) if learns]
-        self._theirs = [i for i, learns in enumerate(learners) if not learns]
+        self._learners = torch.tensor(learners, device=device).expand(*lead, -1)
+        self._n_learners = sum(learners)
         self.totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(*lead, device=device))
         self.agent_returns = torch.zeros(*lead, contract.n_agents, device=device)
         self._episode = torch.zeros_like(self.agent_returns)
         self._metrics: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, *lead, device=device))
 
-    def add(self, outcome: Data, counts: Tensor) -> None:
-        """One step of the envs in which `counts` is true."""
+    def add(self, outcome: Data, counts: Tensor, drawn: Mapping[str, Tensor]) -> None:
+        """Add one step of the envs in which `counts` is true.
+
+        Args:
+            drawn: for each group whose partner's seat is drawn for each episode, its seats `[stack, env, agent]`.
+        """
         done = outcome["done",][..., 0]
         rewards = torch.cat([outcome[group.name, "reward"] for group in self.contract.groups], -2)
         gains = {"return": rewards.mean((-1, -2)), "length": torch.ones_like(done)}
@@ -51,7 +55,9 @@ class Tally:
             gains["success"] = outcome["success",][..., 0] * done
         if LEARNERS in self._names:
             self._episode += rewards[..., 0]
-            ours, theirs = (self._episode[..., own].mean(-1) for own in (self._ours, self._theirs))
+            learners = self._learners_beside(drawn)
+            gains[LEARNERS] = (rewards[..., 0] * learners).sum(-1) / self._n_learners
+            ours, theirs = ((self._episode * own).sum(-1) / own.sum(-1) for own in (learners, ~learners))
             decided = done & ~torch.isclose(ours, theirs, atol=1e-6)
             gains |= {"won": decided & (ours > theirs), "lost": decided & (ours < theirs)}
             self._episode.masked_fill_(done.unsqueeze(-1), 0)
@@ -72,9 +78,13 @@ class Tally:
         means = {name: x.cpu().double().sum(-1) / episodes for name, x in self.totals.items()}
         agents = self.agent_returns.cpu().double().sum(1) / episodes
         means |= {f"return/{side}": agents[:, own].mean(-1) for side, own in self.contract.sides.items()}
-        means[LEARNERS] = agents[:, self._ours].mean(-1)
         rows = [{name: means[name][i].item() for name in self._names} for i in range(len(agents))]
         for name, sums in sorted(self._metrics.items()):
             for row, (total, count) in zip(rows, sums.cpu().double().sum(-1).T.tolist(), strict=True):
                 row |= {name: total / count} if count else {}
         return rows
+
+    def _learners_beside(self, drawn: Mapping[str, Tensor]) -> Tensor:
+        groups = self.contract.groups
+        usual = zip(groups, self._learners.split([group.n_agents for group in groups], -1), strict=True)
+        return torch.cat([~drawn[group.name] if group.name in drawn else learners for group, learners in usual], -1)

@@ -51,6 +51,11 @@ class EnvStepper:
         self.step, self._stepped = self._env.step(self.step), True
         return self._env.contract.read_outcome(self.step["next"], self._lead)
 
+    @property
+    def memory(self) -> Data:
+        """What the policy carries from this step to the next, `[stack, env, ...]`."""
+        return {key: self.step[key].reshape(*self._lead, *shape) for key, shape in self._policy.memories.items()}
+
 
 class GameStepper:
     """Does the same for a game and a greedy policy. Its two methods change only fixed tensors, so they compile."""
@@ -79,6 +84,10 @@ class GameStepper:
     @property
     def step(self) -> TensorDictBase:
         return self._env.as_tensordict(self._row)
+
+    @property
+    def memory(self) -> Data:
+        return self._carried.memory
 
     def act(self) -> None:
         self._run(0, lambda: self._act(restarts=bool(self._done.any())))

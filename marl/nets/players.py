@@ -27,7 +27,9 @@ from marl.specs.contract import Action, Group
 from marl.specs.picks import unroll
 from marl.specs.spaces import Data, Space, dotted, dtype_name, one_hot, unnest
 
-SCRIPT_ARGUMENTS = ("action_mask", "agent", "rng")
+SCRIPT_ARGUMENTS = ("action_mask", "active", "agent", "rng")
+SEATED = "seated"
+"""A group's entry that is true for the agents whom a partner plays, `[..., agent]`. Without it, that is all or none."""
 
 
 class _Members(BaseEncoder):
@@ -148,7 +150,9 @@ class ScriptedPlayer(Player):
             high, low = (noise * 2**23).long().flatten(0, -2).unbind(-1)
             return Random(high * 2**23 + low, "script")
 
+        active = data[group.name, "active"]
         offered = {
+            "active": lambda: (active & data.get((group.name, SEATED), active)).flatten(),
             "action_mask": lambda: rows([action.mask for action in group.actions if action.mask]),
             "agent": lambda: torch.arange(group.n_agents, device=noise.device).expand(lead).flatten(),
             "rng": rng,

@@ -15,6 +15,7 @@ from marl.errors import UserError, unknown
 from marl.nets.actor import Actor, BaseActor
 from marl.nets.models import ModelConfig, TeamModel
 from marl.nets.policy import Policy
+from marl.partners.seating import Seating
 from marl.randomness import Random
 from marl.specs.contract import Contract
 from marl.specs.counts import spec_differences
@@ -31,6 +32,7 @@ def make_policy(
     model: ModelConfig,
     groups: Groups,
     partners: Mapping[str, BaseActor] | None = None,
+    seatings: Sequence[Seating] = (),
 ) -> Policy:
     """Build an actor for each group but the `partners`, with its model and the outputs that its algorithm needs."""
     require_known_groups(groups, contract)
@@ -54,7 +56,24 @@ def make_policy(
         if other not in originals:
             raise unknown(f"group that learns, in groups.{name}.same_as:", other, originals)
         _share_weights(actors[name], actors[other])
-    return Policy(rng, contract, model, [actors[group.name] for group in contract.groups])
+    for name in (seating.partner.group.name for seating in seatings):
+        _require_seats_apart(contract, actors[name], algos[name])
+    return Policy(rng, contract, model, [actors[group.name] for group in contract.groups], seatings)
+
+
+def _require_seats_apart(contract: Contract, actor: BaseActor, algo: Algorithm) -> None:
+    """Refuse a network or an algorithm that could not learn in only some seats of its group."""
+    name = actor.group.name
+    if actor.encoder.sees_group:
+        raise UserError(
+            f"groups.{name}.seats needs a network for each agent, but that of '{name}' acts for the whole group at "
+            "once. Use model=mlp or gru. For messages, add a channel with channel.vocab_size=N."
+        )
+    if contract.waits and algo.style.startswith("values") and "critic_lr" in algo.unused:
+        raise UserError(
+            f"{type(algo).__name__} cannot train beside groups.{name}.seats in this task: it has no critic to value "
+            "the steps at which only the partner acts. Use iql, qmix, ippo or mappo."
+        )
 
 
 def _require_team(contract: Contract, models: Mapping[str, ModelConfig], algos: Mapping[str, Algorithm]) -> None:

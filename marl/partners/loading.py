@@ -1,9 +1,12 @@
-"""Loads a partner, for training and for evaluation: one that is random, stored or scripted, or a pool of those."""
+"""Loads and seats a partner, for training and for evaluation: a random, stored or scripted one, or a pool of those."""
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import torch
 
 from marl.config import targets
 from marl.config.names import partner_node
@@ -17,14 +20,19 @@ from marl.nets.players import RandomPlayer, ScriptedPlayer
 from marl.nets.policy import Policy
 from marl.nets.stacking import join_states
 from marl.partners.held_out import require_fit
-from marl.partners.seating import Pool, Seating
+from marl.partners.pools import Cohort, Pool
+from marl.partners.seating import Seating
 from marl.randomness import Random
 from marl.runs.borrowed import Borrowed, Lender, read_actors
 from marl.runs.folder import RunFolder
+from marl.runs.kept import split_checkpoint
 from marl.runs.trust import names_of_outside_code, trusted_config
 from marl.settings import shown
 from marl.specs.contract import Contract, Group
 from marl.specs.counts import but_for_counts, spec_differences
+
+MAX_MEMBERS = 64
+"""Of a pool, if each needs a forward pass of its own."""
 
 
 def make_partner(
@@ -43,13 +51,61 @@ def make_partner(
         styles: the outputs that a stored actor must have, if a loss runs it.
     """
     if isinstance(partner, list):
-        members = [make_partner(rng, group, member, borrowed, allowed) for member in partner]
+        members = _pool_members(rng, group, partner, borrowed, allowed)
         return Pool(group, members, any(borrowed[0][run]["samples_gates"] for run in runs_in(partner)))
     if partner == RANDOM:
         return RandomPlayer(group)
     if isinstance(partner, str):
-        return _stored_actor(rng, group, partner, [runs[partner] for runs in borrowed], allowed, styles)
+        return _stored_actor(rng, group, [runs[partner] for runs in borrowed], allowed, styles)
     return ScriptedPlayer(group, targets.build(partner, f"groups.{group.name}.policy"))
+
+
+def _pool_members(
+    rng: Random, group: Group, partners: Sequence[Any], borrowed: Sequence[Borrowed], allowed: set[str]
+) -> list[BaseActor]:
+    """Build one cohort of the stored partners that have the same model, and an actor for each other partner."""
+    kinds: dict[object, list[Any]] = defaultdict(list)
+    for i, partner in enumerate(partners):
+        kind = _kind_of_network(borrowed[0][partner], group) if runs_in(partner) else None
+        kinds[kind or i].append(partner)
+    members: list[BaseActor] = []
+    for alike in kinds.values():
+        first = make_partner(rng, group, alike[0], borrowed, allowed)
+        # A cohort regroups the envs, which those that share candidates or have their messages shuffled cannot allow.
+        stacks = len(alike) > 1 and group.block == 1 and not (first.talks or first.carried or first.recorded)
+        if len(members) + (1 if stacks else len(alike)) > MAX_MEMBERS:
+            raise UserError(
+                f"The pool of '{group.name}' has more than {MAX_MEMBERS} partners that each need a forward pass of "
+                "their own: functions, team models, or networks whose models differ. Name fewer of those."
+            )
+        if stacks:
+            records = [runs[run] for runs in borrowed for run in alike]
+            members.append(Cohort(_stored_actor(rng.split(len(alike)), group, records, allowed), len(alike)))
+        else:
+            members += [first, *(make_partner(rng, group, other, borrowed, allowed) for other in alike[1:])]
+    return members
+
+
+def _kind_of_network(record: Lender, group: Group) -> str | None:
+    """Return a text that is the same for stored actors that can be stacked, or None for one that runs alone."""
+    if not record["stacks"] or not (actor := record["groups"].get(group.name)):
+        return None
+    trained = next(other for other in record["contract"]["groups"] if other["name"] == group.name)
+    return repr([actor["model"], {key: x.shape for key, x in actor["weights"].items()}, trained["clears_slots"]])
+
+
+def seat(partner: BaseActor, seats: Sequence[int] | str, device: torch.device) -> Seating:
+    """Seat a partner as `groups.NAME.seats` says."""
+    name, n = partner.group.name, partner.group.n_agents
+    agents = [n - 1] if isinstance(seats, str) else seats
+    if max(agents) >= n:
+        raise UserError(f"groups.{name}.seats names agent {max(agents)}, but '{name}' has the agents 0 to {n - 1}.")
+    if len(agents) == n:
+        raise UserError(
+            f"groups.{name}.seats leaves no agent of '{name}' to learn. Name fewer, or leave it out to give the "
+            "partner the whole group."
+        )
+    return dataclasses.replace(Seating.of_agents(partner, agents, device), drawn=seats == RANDOM)
 
 
 def with_partners(
@@ -63,14 +119,16 @@ def with_partners(
 ) -> tuple[Policy, str | None]:
     """Load partners, check them against the task, and seat them beside a policy.
 
-    Returns the policy with those seatings, and the result of `require_fit`.
+    Returns the policy with those seatings, and the result of `require_fit`. In the groups that they name, they replace
+    the partners that the policy has itself.
 
     Args:
         partners: maps a group, or one agent as `GROUP/INDEX`, to a loaded policy or a value of `groups.NAME.policy`.
     """
     if not isinstance(partners, Mapping):
         raise UserError(f"partners must be a dict by group, such as {{'guard': 'random'}}, got {shown(partners)}.")
-    seatings, lenders = [], []
+    seatings: list[Any] = []
+    lenders = []
     for number, (key, given) in enumerate(partners.items(), 1):
         group, agents = _named_agents(policy.contract, str(key))
         if isinstance(given, Policy):
@@ -84,6 +142,8 @@ def with_partners(
             lenders += [(group.name, record) for runs in borrowed for record in runs.values()]
         seatings.append(Seating.of_agents(actor, agents, rng.device, number))
     leak = require_fit(task, lenders, allow_seen, statistics={"The policy": policy.statistics})
+    named = {seating.partner.group.name for seating in seatings}
+    seatings += [seating for seating in policy.seatings if seating.partner.group.name not in named]
     seated = Policy(rng, policy.contract, policy.model, policy.actors, seatings)
     seated.statistics = policy.statistics
     return seated, leak
@@ -110,18 +170,22 @@ def _trusted_code(group: Group, runs: Mapping[str, Any], trust_code: bool) -> se
     allowed = set[str]()
     for run, record in runs.items():
         if code := names_of_outside_code(record["groups"].get(group.name, {}).get("model")):
-            allowed |= code & names_of_outside_code(trusted_config(RunFolder.find(run)[0], trust_code))
+            allowed |= code & names_of_outside_code(
+                trusted_config(RunFolder.find(split_checkpoint(run)[0])[0], trust_code)
+            )
     return allowed
 
 
 def _stored_actor(
-    rng: Random, group: Group, run: str, records: Sequence[Lender], allowed: set[str], styles: Sequence[Style]
+    rng: Random, group: Group, records: Sequence[Lender], allowed: set[str], styles: Sequence[Style] = ()
 ) -> BaseActor:
-    name = group.name
-    for record in records:
-        _require_same_specs(group, Contract.from_dict(record["contract"]), run, counts=False)
+    """Build a frozen actor with the weights of one record for each row of `rng`."""
+    name, run = group.name, records[0]["run"]
+    for i, record in enumerate(records):
+        if i == 0 or record["contract"] != records[0]["contract"]:
+            _require_same_specs(group, Contract.from_dict(record["contract"]), record["run"], counts=False)
         if name not in record["groups"]:
-            raise UserError(f"'{name}' had no network in {run}. Give it the policy that it had there.")
+            raise UserError(f"'{name}' had no network in {record['run']}. Give it the policy that it had there.")
     node, *others = (record["groups"][name]["model"] for record in records)
     if any(other != node for other in others):
         raise UserError(f"The seeds in {run} differ in the model of '{name}', so they cannot be stacked. Name one run.")

@@ -17,7 +17,7 @@ from marl.nets.modules import with_frozen_matched
 from marl.nets.policy import Policy
 from marl.partners.held_out import require_fit
 from marl.partners.learners import make_policy
-from marl.partners.loading import make_partner
+from marl.partners.loading import make_partner, seat
 from marl.randomness import Random
 from marl.runs.borrowed import Borrowed, lineage, read_actors
 from marl.runs.trust import names_of_outside_code
@@ -30,7 +30,9 @@ def borrow(config: RunConfig, known: Borrowed | None = None) -> dict[str, Any]:
     known = known or {}
     # Each entry has the key for an error, the group that the run plays if it stays frozen, and the run.
     wanted: list[tuple[str, str | None, str | None]] = [
-        (f"The policy of '{name}'", name, run) for name, partner in config.partners.items() for run in runs_in(partner)
+        (f"The policy of '{name}'", name, run)
+        for name, partner in _partners(config).items()
+        for run in runs_in(partner)
     ]
     wanted += [("init_from", None, config.init_from)]
     wanted += [(f"groups.{name}.init_from", None, run) for name, run in _by_group(config, "init_from").items()]
@@ -45,6 +47,11 @@ def borrow(config: RunConfig, known: Borrowed | None = None) -> dict[str, Any]:
         lenders = [(group, read[run]) for _, group, run in wanted if run in read]
         require_fit(config.task, lenders, bool(config.eval.allow_seen))
     return {**known, **read}
+
+
+def _partners(config: RunConfig) -> dict[str, Any]:
+    """Return the partner of each group that has one, in all its seats or in some."""
+    return config.partners | _by_group(config, "policy")
 
 
 def _by_group(config: RunConfig, key: str) -> dict[str, Any]:
@@ -73,7 +80,7 @@ def take_statistics(config: RunConfig, env: EnvBase, borrowed: Borrowed) -> None
             f"this env's {', '.join(transforms)} gives. Use the task that it was trained on."
         )
     if first["statistics"]:
-        frozen = any(runs_in(partner) for partner in config.partners.values())
+        frozen = any(runs_in(partner) for partner in _partners(config).values())
         start_from(env, first["statistics"], keep_fitting=not frozen)
 
 
@@ -85,7 +92,7 @@ def policy_of(
     Args:
         borrowed: what `borrow` gave for each seed. By default it is called here.
     """
-    config, names = members[0], [group.name for group in contract.groups]
+    config, names, device = members[0], [group.name for group in contract.groups], rng.device
     require_known_groups(config.groups, contract)
     if strangers := [name for name in config.population.frozen if name not in names]:
         raise unknown("group in population:", strangers[0], names)
@@ -102,7 +109,12 @@ def policy_of(
         for group in contract.groups
         if (partner := config.partners.get(group.name))
     }
-    policy = make_policy(rng, contract, config.algo, config.model, config.groups, partners)
+    seatings = [
+        seat(make_partner(rng.fork("seated", group.name), group, given.policy, borrowed, allowed), given.seats, device)
+        for group in contract.groups
+        if (given := config.group(group.name)).seats
+    ]
+    policy = make_policy(rng, contract, config.algo, config.model, config.groups, partners, seatings)
     policy.lenders = lineage(record for copies in borrowed for record in copies.values())
     return policy
 

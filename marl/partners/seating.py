@@ -1,22 +1,19 @@
 """Seats partners beside a policy. A seat is one agent in one env."""
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from tensordict import TensorDict
+from torch import Tensor
 
 from marl.nets.actor import Actor, BaseActor
-from marl.nets.distributions import CompositeDistribution
 from marl.nets.encoders import Batch
 from marl.nets.modules import with_frozen_matched
-from marl.nets.players import Player
+from marl.nets.players import SEATED
 from marl.randomness import Random
-from marl.specs.contract import Group
-from marl.specs.spaces import Data
+from marl.specs.spaces import Data, Key
 
 
 @dataclass(eq=False)
@@ -27,11 +24,13 @@ class Seating:
         partner: an actor for the group, or `Copies` of the group's actor.
         seats: booleans that broadcast to `[stack, env, agent]`.
         number: names the stream of random numbers that the partner draws from.
+        drawn: whether the partner takes one agent that is drawn for each episode. `seats` is then only an example.
     """
 
     partner: Any
     seats: Tensor
     number: int = 1
+    drawn: bool = False
 
     @classmethod
     def of_agents(cls, partner: BaseActor, agents: Sequence[int], device: torch.device, number: int = 1) -> "Seating":
@@ -39,12 +38,26 @@ class Seating:
         seats = torch.tensor([i in agents for i in range(partner.group.n_agents)], device=device)
         return cls(partner, seats.view(1, 1, -1), number)
 
+    @property
+    def drawn_key(self) -> Key:
+        """The entry `[..., agent, 1]` that is 1 for a drawn seat. A policy carries it from step to step."""
+        return (self.partner.group.name, "partner_seat")
+
+    def draw(self, data: Data, noise: Tensor) -> Data:
+        """Draw the seat from the last column of `noise[stack, env, agent]` when an episode starts, and else keep it."""
+        agents = torch.arange(noise.shape[-2], device=noise.device).unsqueeze(-1)
+        new = ((noise[..., :1, -1:] * len(agents)).floor() == agents).float()
+        return {self.drawn_key: torch.where(data["is_init",].unsqueeze(-1), new, data.get(self.drawn_key, new))}
+
+    def seats_in(self, data: Batch) -> Tensor:
+        """Return the partner's seats in a step that holds what `draw` gave."""
+        return data[self.drawn_key][..., 0] > 0 if self.drawn else self.seats
+
     def take_over(self, others: Data, played: Data) -> Data:
         """Return the entries `[stack, env, agent, ...]` of `others`, with those of `played` in these seats."""
-        result = {}
+        result, seats = {}, self.seats_in(played)
         for key, value in others.items():
-            seats = self.seats.view(*self.seats.shape, *[1] * (value.ndim - self.seats.ndim))
-            result[key] = played[key].where(seats, value)
+            result[key] = played[key].where(seats.view(*seats.shape, *[1] * (value.ndim - seats.ndim)), value)
         return result
 
     def hide(self, batch: TensorDict) -> TensorDict:
@@ -61,45 +74,31 @@ class Seating:
         self.seats.copy_(state["seats"])
 
 
-class Pool(Player):
-    """A partner made of several actors. For each episode, one member is drawn and gets all the seats.
+class WithoutPartners:
+    """Shows batches as a loss is to see them. The agents in partners' seats are `seated` there, and never active.
 
-    All members run at every step.
-
-    Args:
-        samples_gates: whether a stored member draws its choice to talk. Otherwise it is greedy, as it is alone.
+    A rollout that is collected into the same tensors again is shown in the same tensors again, for compiled code.
     """
 
-    def __init__(self, group: Group, members: Sequence[BaseActor], samples_gates: bool = False) -> None:
-        super().__init__(group, members, share_noise=samples_gates)
-        self.samples_gates = samples_gates
-        self.members: Any = nn.ModuleList(members)
-        self.noise_size = 1 + max(member.noise_size for member in members)
-        self._drawn_key = (group.name, "partner")
-        self.carried = (self._drawn_key, *dict.fromkeys(key for member in members for key in member.carried))
-        self.talks = any(member.talks for member in members)
+    def __init__(self, seatings: Sequence[Any]) -> None:
+        self._seatings = seatings
+        self._latest: tuple[TensorDict, TensorDict] | None = None
 
-    def carry(self, data: Data, noise: Tensor) -> Data:
-        """Draw the index of the member that plays, `[..., agent, 1]`, when an episode starts, and else keep it."""
-        drawn = (noise[..., :1, -1:] * len(self.members)).floor().expand(*noise.shape[:-1], 1)
-        index = torch.where(data["is_init",].unsqueeze(-1), drawn, data.get(self._drawn_key, drawn))
-        of_members = ChainMap(*(member.carry(data, noise) for member in self.members if member.carried))
-        return {**of_members, self._drawn_key: index}
-
-    def next_distribution(self, batch: TensorDictBase) -> CompositeDistribution:
-        after = batch["next"].copy().set(self._drawn_key, batch[self._drawn_key])
-        return self.distribution(self.encoder.encode_next(batch), after)
-
-    def choose(self, features: Any, data: Batch, noise: Tensor) -> Data:
-        index, actions = data[self._drawn_key].squeeze(-1), dict[Any, Tensor]()
-        for i, (member, encoded) in enumerate(zip(self.members, features, strict=True)):
-            joint = member.distribution(encoded, data)
-            played = joint.sample(noise[..., : member.noise_size]) if member.draws else joint.mode()
-            if i == 0:
-                actions = {action.space.key: played[action.space.key] for action in self.group.actions}
-            else:
-                actions = Seating(member, index == i).take_over(actions, played)
-        return actions
+    def __call__(self, batch: TensorDict) -> TensorDict:
+        if not self._seatings:
+            return batch
+        changed: Data = {}
+        for seating in self._seatings:
+            name = seating.partner.group.name
+            seats = seating.seats_in(batch) if seating.drawn else seating.seats.unsqueeze(2)
+            changed[name, SEATED] = seats.expand_as(batch[name, "active"]).clone(memory_format=torch.contiguous_format)
+            changed |= {key: batch[key] & ~seats for key in ((name, "active"), ("next", name, "active"))}
+        if self._latest is None or self._latest[0] is not batch:
+            self._latest = batch, batch.copy().update(changed)
+        else:
+            for key, x in changed.items():
+                self._latest[1][key].copy_(x)
+        return self._latest[1]
 
 
 class Copies:

@@ -135,7 +135,7 @@ def test_a_partner_that_does_not_fit_is_refused_with_both_specs(brief):
     [
         ({"groups.left.policy": "random", "groups.right.policy": "random"}, "nobody would learn"),
         ({"groups.left.policy": "random", "groups.left.algo.lr": 0.1}, "groups.left.algo has no effect"),
-        ({"groups.left.policy": []}, "from 1 to 64"),
+        ({"groups.left.policy": []}, "from 1 to 10,000"),
         ({"groups.left.policy": "randon"}, "randon is no folder"),
         ({"groups.left.policy": True}, "must be random, a run folder"),
         ({"groups.lfet.policy": "random"}, "lfet"),
