@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from marl import splitmix
+from marl.partners.seating import WithoutPartners
 from marl.precision import for_rollouts, products_in
 from marl.randomness import Random, global_seed
 from marl.training.batch_checks import FAULT, Inspector, require_finite
@@ -43,7 +44,7 @@ class Iteration:
         self._keys_by_frames: dict[int, Tensor] = {}
         compiler = trainer.compiler if in_place else None
         self._inspect = Inspector(trainer.env.guard, trainer.scores, trainer.ranks, compiler)
-        self._in_place = in_place
+        self._in_place, self._without_partners = in_place, WithoutPartners(trainer.policy.seatings)
         self._as_played: bool | None = None
         self.graphs: dict[bool, WholeGraph] = {}
         self._rollout_shares: dict[bool, float] = {}
@@ -90,11 +91,10 @@ class Iteration:
             if not trainer.execution.cuda_graphs and tables[0].values[0, 0]:
                 self._inspect.refuse(self._batch, acting, trainer.frames)
             rolled_out()
-            shown = functools.reduce(
-                lambda own, others: others.hide(own), trainer.policy.stand_ins.values(), self._batch
-            )
+            played = self._without_partners(self._batch)
+            shown = functools.reduce(lambda own, others: others.hide(own), trainer.policy.stand_ins.values(), played)
             shown = trainer.callbacks.on_batch(shown)
-            if self._as_played != (as_played := self._in_place and shown is self._batch):
+            if self._as_played != (as_played := self._in_place and shown is played):
                 self._as_played = as_played
                 for updater in trainer.updaters:
                     updater.expect_batches(as_played)
@@ -147,7 +147,7 @@ class Iteration:
             counted = rollout.policy_seconds
             with products_in(for_rollouts(self._trainer.execution.precision)):
                 batch, rollout.policy_seconds = rollout.play(acting), counted
-                self._names[acting], values = self._learn(batch, [self._inspect(batch, acting)])
+                self._names[acting], values = self._learn(self._without_partners(batch), [self._inspect(batch, acting)])
             return [values]
 
         assert self._trainer.compiler

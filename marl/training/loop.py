@@ -26,6 +26,7 @@ from marl.randomness import Random
 from marl.ranks import ALONE, Ranks
 from marl.runs.borrowed import Borrowed
 from marl.runs.folder import Run
+from marl.runs.kept import frames_to_keep, respace
 from marl.runs.records import Records
 from marl.specs.contract import Contract
 from marl.stopwatch import Stopwatch
@@ -110,7 +111,7 @@ class Trainer:
                 members, self.live, self.policy, rng.fork("learner"), ranks, compiler, frozen_in_loss(self.borrowed[0])
             )
             self.callbacks = Callbacks(self, callbacks, [member.seed for member in members])
-            self.needs_actions = bool(config.losses) or self.callbacks.read_batches
+            self.needs_actions = bool(config.losses or self.policy.seatings) or self.callbacks.read_batches
             self.needs_actions |= any(updater.learner.needs_actions for updater in self.updaters)
             stream = self._own_rng.fork("train")
             self.rollout = make_rollout(self.env, self.policy, config.algo.steps, stream, compiler)
@@ -133,6 +134,9 @@ class Trainer:
         callbacks.running = list(range(len(self.rng)))
         for training, folder in zip(callbacks.trainings, records.folders if records else (), strict=False):
             training.run = Run(folder)
+        kept = frames_to_keep(config.checkpoint.keep, config.frames, self.rollout_frames)
+        for folder in records.folders if records and kept else ():
+            respace(folder, self.frames, kept)
         callbacks.start()
         callbacks.state_dict()  # What cannot be saved is refused now, and not at the first checkpoint.
         if self._validation_due:
@@ -143,6 +147,9 @@ class Trainer:
                 rows = self.iterate()
             if records:
                 records.log(self.frames, {i: rows[i] for i in callbacks.running})
+            if records and self.frames in kept:
+                with self.stopwatch("saving"):
+                    records.keep(self.frames, self.policy, callbacks.running, self.env.statistics())
             if self._due(config.eval.every):
                 self._validate_or_save(records)
             interrupted, ending = self.ranks.any(stopping.requested()), self._ending()

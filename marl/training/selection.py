@@ -40,7 +40,9 @@ def picks_last(config: RunConfig, policy: Policy, scores: Mapping[str, float], b
     if chosen := _chosen(config):
         return chosen == LAST
     contract = policy.contract
-    names = [f"return/{side}" for side, agents in contract.sides.items() if policy.learners[agents[0]]]
+    names = [f"return/{side}" for side, agents in contract.sides.items() if all(policy.learners[i] for i in agents)]
+    if not names:
+        return False
     returns, gains = [scores[name] for name in names], [scores[name] - best[name] for name in names if name in best]
     unequal_signs = min(returns) <= 0 <= max(returns) and max(returns) - min(returns) > _ROUNDING
     if len(contract.groups) == 1:
