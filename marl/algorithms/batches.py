@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl.errors import UserError
+from marl.nets.players import SEATED
 from marl.nets.policy import Policy
 from marl.nets.stacking import Stacker
 from marl.randomness import Random
@@ -75,6 +76,15 @@ def agent_mean(values: Tensor, active: Tensor) -> Tensor:
     """Average `[stack, ..., agent]` over the steps at which each agent was active, giving `[stack, agent]`."""
     total = torch.where(active, values, 0).flatten(1, -2).sum(1)
     return total / active.flatten(1, -2).sum(1).clamp_min(1)
+
+
+def of_learners(values: Tensor, batch: TensorDictBase, contract: Contract) -> Tensor:
+    """Return `values[..., agent]`, such as a critic's errors, with zeros for the agents whom a seated partner plays."""
+    seats = [batch.get((group.name, SEATED), None) for group in contract.groups]
+    if all(seated is None for seated in seats):
+        return values
+    shares = zip(values.split([group.n_agents for group in contract.groups], -1), seats, strict=True)
+    return torch.cat([x if seated is None else x * ~seated for x, seated in shares], -1)
 
 
 def for_each_seed(method: Any, *inputs: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from marl.algorithms.base import Learner, Problem
-from marl.algorithms.batches import agent_mean, at, for_each_seed, minibatch_noise, spread, turns_of
+from marl.algorithms.batches import agent_mean, at, for_each_seed, minibatch_noise, of_learners, spread, turns_of
 from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
 from marl.nets.critics import Critic, View, action_features
 from marl.nets.distributions import CompositeDistribution
@@ -143,10 +143,10 @@ class ActorCriticLoss(LossModule):
         taken = {g.name: action_features(g, minibatch, minibatch[g.name, "active"]) for g in groups}
         encoded = [critic.encode(minibatch) for critic in self.critics]
         values = torch.stack([critic(x, taken) for critic, x in zip(self.critics, encoded, strict=True)], 1)
+        errors = for_each_seed(self.algo.critic_loss, values, self.target(minibatch, rng).unsqueeze(1))
+        errors = of_learners(errors.transpose(0, 1), minibatch, self.policy.contract).transpose(0, 1)
         out = {
-            "loss_critic": for_each_seed(self.algo.critic_loss, values, self.target(minibatch, rng).unsqueeze(1))
-            .flatten(1)
-            .mean(1),
+            "loss_critic": errors.flatten(1).mean(1),
             "q": values.detach().flatten(1).mean(1),
         }
         self.critics.requires_grad_(False)

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from torchrl.objectives import LossModule
 
 from marl.algorithms.base import Learner, PolicyGradient, Problem
-from marl.algorithms.batches import agent_mean, at, for_each_seed, spread, take, turns_of
+from marl.algorithms.batches import agent_mean, at, for_each_seed, of_learners, spread, take, turns_of
 from marl.errors import UserError
 from marl.nets.critics import Critic, View
 from marl.nets.layers import RunningMoments
@@ -88,10 +88,11 @@ class PPOLoss(LossModule):
         log_prob, entropy = self.evaluate_actions(minibatch)
         log_ratio = torch.where(active, log_prob, 0) - minibatch["action_log_prob"]
         value, mean_entropy = self.critic(self.critic.encode(minibatch)), mean(entropy)
+        errors = of_learners(for_each_seed(algo.value_loss, value, target), minibatch, self.policy.contract)
         out = {
             "loss_policy": -mean(for_each_seed(algo.surrogate, log_ratio.exp(), minibatch["advantage"])),
             "loss_entropy": -mean_entropy * algo.per_seed("entropy"),
-            "loss_critic": for_each_seed(algo.value_loss, value, target).flatten(1).mean(1),
+            "loss_critic": errors.flatten(1).mean(1),
             "entropy": mean_entropy.detach(),
         }
         with torch.no_grad():

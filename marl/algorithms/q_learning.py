@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchrl.objectives import DQNLoss, LossModule, QMixerLoss
 
 from marl.algorithms.base import NEEDS_TARGETS, Learner, Problem, require_team_rewards
-from marl.algorithms.batches import agent_mean
+from marl.algorithms.batches import agent_mean, of_learners
 from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
 from marl.nets.critics import Critic
 from marl.nets.distributions import CategoricalDistribution
@@ -196,7 +196,7 @@ class IQLLoss(_ValueLoss):
         out = {"loss_q": agent_mean(errors["loss"], shares > 0).mean(1)}
         for critic in self.waiting:
             error = (critic(critic.encode(minibatch)) - (reward + gamma * future)).square()
-            out["loss_waiting"] = agent_mean(error, ~active).mean(1)
+            out["loss_waiting"] = agent_mean(error, of_learners(~active, minibatch, contract)).mean(1)
         return TensorDict(out, batch_size=minibatch.shape[:1])
 
 

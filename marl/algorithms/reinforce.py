@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from marl.algorithms.base import NEEDS_LATER_STEPS, Learner, PolicyGradient, Problem
-from marl.algorithms.batches import agent_mean, at, follows_on, restored, turns_of
+from marl.algorithms.batches import agent_mean, at, follows_on, of_learners, restored, turns_of
 from marl.errors import UserError
 from marl.nets.critics import Critic
 from marl.nets.layers import RunningMoments
@@ -182,7 +182,8 @@ class ReinforceLearner(Learner):
             return returns[:, ::repeats].repeat_interleave(repeats, 1)
         if name == "none":
             return 0
-        return mean_of_others(returns, finishes, returns.shape[1] if name == "batch" else repeats)
+        known = of_learners(finishes.expand_as(returns), minibatch, self.contract)
+        return mean_of_others(returns, known, returns.shape[1] if name == "batch" else repeats)
 
     def _require_twins(self, batch: TensorDict) -> None:
         """Envs that share their random numbers must really play the same episodes, side by side."""

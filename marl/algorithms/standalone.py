@@ -1,5 +1,7 @@
 """An algorithm's loss for a training loop of the user's own."""
 
+from collections.abc import Callable
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -13,10 +15,15 @@ from marl.randomness import Random
 
 
 class StandaloneLoss(LossModule):
-    """Maps a minibatch of what `prepare` gave to scalars. Minimise those whose names start with `loss`."""
+    """Maps a minibatch of what `prepare` gave to scalars. Minimise those whose names start with `loss`.
 
-    def __init__(self, learner: Learner, rng: Random) -> None:
+    Args:
+        without_partners: hides a batch's seated partners from the loss.
+    """
+
+    def __init__(self, learner: Learner, rng: Random, without_partners: Callable[[TensorDict], TensorDict]) -> None:
         super().__init__()
+        self._without_partners = without_partners
         self.networks = learner.networks
         self.learner, self._rng, self._frames = learner, rng, 0
         self._auxiliary = [(name, StackedLoss(term, learner.policy)) for name, term in learner.algo.auxiliary_losses()]
@@ -25,7 +32,7 @@ class StandaloneLoss(LossModule):
     def prepare(self, rollout: TensorDictBase) -> TensorDictBase:
         """From a `Collector`'s batch `[env, time]` to sequences `[sequence, time]`, with any advantages."""
         whole = self.learner.policy.whole
-        batch = whole.contract.read_batch(rollout, whole.extras)
+        batch = self._without_partners(whole.contract.read_batch(rollout, whole.extras))
         self.learner.check(batch)
         sequences = self.learner.prepare(batch)
         self.learner.update_normaliser(batch)
