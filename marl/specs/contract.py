@@ -90,6 +90,8 @@ class Link:
             not an intervention on the messages.
         as_played: whether the channel does more to a message than `noise` says. A loss then takes what was heard in the
             rollout, and passes its gradient straight through. That always holds for continuous messages.
+        delay: how many steps later than the next one a message is first heard.
+        relabelled: whether other-play may rename its symbols between the sender and the receiver.
     """
 
     heard: Key
@@ -99,6 +101,8 @@ class Link:
     length_cost: float = 0.0
     given: bool = False
     as_played: bool = False
+    delay: int = 0
+    relabelled: bool = False
 
 
 @dataclass(frozen=True)
