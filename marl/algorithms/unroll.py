@@ -23,35 +23,46 @@ def differentiable_unroll(
 ) -> Iterator[tuple[BaseActor, CompositeDistribution, Data]]:
     """Yield `(actor, action distribution, step data)` for each actor at each step at which it may act.
 
-    An agent receives the latest message that its sender sent in this episode. A message sent before the start of the
-    batch keeps its recorded value, and has no gradient.
+    An agent receives the latest message that its sender sent in this episode, as of `Link.delay` steps before. A
+    message sent before the start of the batch keeps its recorded value, and has no gradient.
 
     Args:
         as_recorded: whether every received message keeps its recorded value, including channel noise, and takes only
             its gradient from `speak` (a straight-through estimator). See also `Link.as_played`.
     """
     links = {key: link for link in policy.contract.links for key in link.said}
+    if any(link.relabelled for link in links.values()):
+        raise UserError(
+            "task.other_play may rename this game's symbols on their way, which a gradient through messages cannot "
+            "follow. Use mappo, ippo or reinforce."
+        )
     spaces = {space.key: space for group in policy.contract.groups for space in group.observations}
     actions = {action.space.key: action.space for _, action in policy.contract.actions()}
     columns = {(k,) if isinstance(k, str) else k: x.unbind(2) for k, x in batch.exclude("next").items(True, True)}
-    said: dict[Key, tuple[Tensor, Tensor]] = {}  # Each agent's latest message, and whether it has one.
+    # Each agent's latest message and whether it has one: now, and as of each step before, up to the longest delay.
+    history: list[dict[Key, tuple[Tensor, Tensor]]] = [{}] * (
+        1 + max((link.delay for link in links.values()), default=0)
+    )
     memories: Data = {}
     delivered = False
     for t in range(batch.shape[2]):
         data: Data = {key: column[t] for key, column in columns.items()}
         fresh = data["is_init",]
-        said = {key: (message, spoken & ~fresh) for key, (message, spoken) in said.items()}
+        history = [{key: (message, spoken & ~fresh) for key, (message, spoken) in then.items()} for then in history]
         actors = [a for a in policy.actors if not policy.turns or policy.turns[t % len(policy.turns)] == a.group.name]
         for link in policy.contract.links:
-            if any(key in said for key in link.said) and any(a.group.name == link.heard[0] for a in actors):
+            arrived = history[link.delay]
+            if any(key in arrived for key in link.said) and any(a.group.name == link.heard[0] for a in actors):
                 space, heard = spaces[link.heard], data[link.heard]
                 if space.message:
                     flat = space.symbols(heard).flatten(-2)
-                    data[link.heard] = _deliver(link, said, data, flat, as_recorded or link.as_played)
+                    data[link.heard] = _deliver(link, arrived, data, flat, as_recorded or link.as_played)
                 else:
                     flat = heard.flatten(-len(actions[link.said[0]].shape))
-                    data[link.heard] = _deliver(link, said, data, flat, True).view_as(heard)
+                    data[link.heard] = _deliver(link, arrived, data, flat, True).view_as(heard)
                 delivered = True
+        said = dict(history[0])
+        history = [said, *history[:-1]]
         for actor in actors:
             key, active = actor.encoder.memory_key, data[actor.group.name, "active"]
             if key in memories:
@@ -69,7 +80,7 @@ def differentiable_unroll(
     if not delivered:
         raise UserError(
             f"No message is both said and heard within {batch.shape[2]} steps, so no speaker would learn. Raise "
-            "algo.steps, and model.sequence_length if it is set."
+            "algo.steps, and model.sequence_length if it is set, or lower any channel.delay."
         )
 
 
