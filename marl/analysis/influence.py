@@ -58,6 +58,7 @@ class Influence:
         """`sent` holds the speaker's messages without intervention, `[row, position]`."""
         self.env, self.policy, self.speaker = env, policy, speaker
         self.responses = responses_to(speaker, env.contract)
+        self._delay = max((link.delay for link in env.links if speaker.action.space.key in link.said), default=0)
         messages, self._weights = np.unique(sent, axis=0, return_counts=True)
         if len(messages) > MAX_MESSAGES:
             drawn = np.random.default_rng(seed).choice(sent, MAX_MESSAGES)
@@ -105,18 +106,21 @@ class Influence:
         return all(response.action.space.discrete for response in self.responses)
 
     def _next_actions(self, step: TensorDictBase) -> Tensor:
-        """Play the next step, or the rest of a round of turns, and return the other agents' actions `[env, choice]`.
+        """Play until the message has arrived, and return the other agents' next actions `[env, choice]`.
 
-        Actions are numbered from 1, and 0 means no action.
+        They are those of one step or, with turns, of the steps until the speaker's next message arrives. Actions are
+        numbered from 1, and 0 means no action.
         """
         env = self.env
         going = torch.ones(env.batch_size, dtype=torch.bool, device=env.device)
         taken = [going.new_zeros((len(going), 1), dtype=torch.int64)]
-        for _ in range(max(len(env.turns) - 1, 1)):
+        # Without a delay, the last step of a round is the speaker's own turn.
+        steps = max(len(env.turns) - (self._delay == 0), 1)
+        for t in range(self._delay + steps):
             step = env.step(step)
             going = going & ~step["next", "done"][:, 0]
             step = self.policy(env.maybe_reset(env.step_mdp(step)))
-            for group, agents, action in self.responses:
+            for group, agents, action in self.responses if t >= self._delay else ():
                 values, chose = choices(step, env.contract, group, action)
                 chosen = values.long() - int(min(action.space.low, default=0)) + 1
                 taken.append((chosen * (going[:, None] & chose)[..., None])[:, agents].flatten(1))
