@@ -1,5 +1,6 @@
 """The channel that messages pass through, in referential and embodied games alike."""
 
+import dataclasses
 from typing import Annotated
 
 import torch
@@ -52,3 +53,13 @@ class Channel(Settings):
     def cost(self, message: Tensor) -> Tensor:
         """`[..., symbol]` to `[...]`."""
         return self.length_cost * sent(message).sum(-1)
+
+
+class AddedChannel(Channel):
+    """The keys of a channel that is added between all agents of a task."""
+
+    delay: Annotated[int, Field(ge=0, le=256)] = 0
+    """How many steps late a message arrives. With 0, it is heard at the step after the one in which it is said."""
+
+    def link(self, heard: str, *said: str) -> Link:
+        return dataclasses.replace(super().link(heard, *said), delay=self.delay)

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
-from marl.envs.channel import Channel
+from marl.envs.channel import AddedChannel
 from marl.envs.game import Split
 from marl.envs.tasks import EnvSource
 from marl.envs.wrappers import Broadcast
@@ -22,7 +22,7 @@ _SAID = ("info", "said")
 
 class SourceWithChannel(EnvSource):
     inner: Any
-    channel: Channel
+    channel: AddedChannel
 
     def make(self, num_envs: int, device: torch.device, split: Split) -> EnvBase:
         base = self.inner.make(num_envs, device, split)
@@ -46,7 +46,7 @@ class SourceWithChannel(EnvSource):
 class ChannelTransform(Transform):
     """Adds `say` to each group's actions and `heard` to its observations. It keeps its state in the TensorDict."""
 
-    def __init__(self, env: EnvBase, channel: Channel) -> None:
+    def __init__(self, env: EnvBase, channel: AddedChannel) -> None:
         super().__init__()
         self.contract = read_contract(env)
         sizes = {group.name: group.n_agents for group in self.contract.groups}
@@ -70,7 +70,7 @@ class ChannelTransform(Transform):
         for name, n in room.sizes.items():
             spec[name, "heard"] = room.channel.message_spec(self.num_envs, n, room.total - 1).to(device)
             spec[name, "heard_from"] = Unbounded((self.num_envs, n, room.total - 1), dtype=torch.int64, device=device)
-        spec[_SAID] = room.channel.message_spec(self.num_envs, room.total).to(device)
+        spec[_SAID] = room.channel.message_spec(self.num_envs, room.slots).to(device)
         return spec
 
     def _reset(self, _: TensorDictBase | None, fresh: TensorDictBase) -> TensorDictBase:

@@ -1,7 +1,8 @@
 """Games that declare their symmetries, and other-play on them (Hu et al. 2020)."""
 
 import copy
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from marl.envs.game import Agents, ByGroup, Game, Specs, Split, State, Step
 from marl.envs.wrappers import Wrapper
 from marl.errors import UserError
 from marl.randomness import Random
+from marl.specs.contract import Link
 from marl.specs.spaces import Key, dotted, nest, unnest
 
 
@@ -100,6 +102,9 @@ class OtherPlay(Wrapper):
             matches = self._values_in_game(key, state).view(*answer.shape, -1) == answer.unsqueeze(-1)
             relabelled[key] = torch.where(answer >= 0, matches.float().argmax(-1), answer)
         return nest(relabelled)
+
+    def links(self) -> Sequence[Link]:
+        return [dataclasses.replace(link, relabelled=True) for link in self.inner.links()]
 
     def heard_from(self, state: State) -> ByGroup:
         return self.inner.heard_from(state)

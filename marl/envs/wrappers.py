@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from marl.envs.canvas import Canvas
-from marl.envs.channel import Channel
+from marl.envs.channel import AddedChannel
 from marl.envs.game import Agents, ByGroup, Game, Specs, Split, State, Step
 from marl.errors import UserError, unknown
 from marl.randomness import Random
@@ -80,22 +80,29 @@ class Wrapper(Game):
 
 
 class Broadcast:
-    """Who hears whom when every agent hears all the others. Agents are numbered group by group."""
+    """Who hears whom when every agent hears all the others. Agents are numbered group by group.
 
-    def __init__(self, sizes: Mapping[str, int], channel: Channel, device: torch.device) -> None:
+    Its messages are `[env, slot, symbol]`. The first slots hold what is heard of each agent now, and as many again
+    follow for each step of the delay, with what will be heard then.
+    """
+
+    def __init__(self, sizes: Mapping[str, int], channel: AddedChannel, device: torch.device) -> None:
         self.sizes, self.channel = dict(sizes), channel
         self.total = sum(sizes.values())
+        self.slots = self.total * (channel.delay + 1)
         if self.total < 2:
             raise UserError("A channel needs at least two agents, and this task has one. Remove the channel keys.")
         others = torch.tensor([[j for j in range(self.total) if j != i] for i in range(self.total)], device=device)
         self.others = dict(zip(sizes, others.split(list(sizes.values())), strict=True))
 
     def silence(self, num_envs: int) -> Tensor:
-        return next(iter(self.others.values())).new_zeros(num_envs, self.total, self.channel.message_length)
+        return next(iter(self.others.values())).new_zeros(num_envs, self.slots, self.channel.message_length)
 
     def speak(self, before: Tensor, said: Tensor, active: Tensor, rng: Random) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each agent's latest message `[env, agent, symbol]`, and what each group pays `[env, agent]`."""
-        latest = torch.where(active.unsqueeze(-1), self.channel.transmit(said, rng), before)
+        """Return the messages a step later, and what each group pays `[env, agent]`."""
+        latest = torch.where(active.unsqueeze(-1), self.channel.transmit(said, rng), before[:, -self.total :])
+        if self.channel.delay:
+            latest = torch.cat([before[:, self.total :], latest], 1)
         costs = (self.channel.cost(said) * active).split(list(self.sizes.values()), 1)
         return latest, dict(zip(self.sizes, costs, strict=True))
 
@@ -106,12 +113,17 @@ class WithChannel(Wrapper):
     The channel replaces any messages that the game has itself, which stay silent.
     """
 
-    channel: Channel
+    channel: AddedChannel
 
     def prepare(self, device: torch.device, split: Split) -> None:
         super().prepare(device, split)
         if self.inner.links():
             raise UserError("This task has a channel of its own. Set it with task.vocab_size and the like.")
+        if isinstance(self.max_steps, int) and self.channel.delay >= max(self.max_steps - 1, 1):
+            raise UserError(
+                f"With channel.delay={self.channel.delay}, no message would arrive in time for the last of this task's "
+                f"{self.max_steps} steps. Lower it."
+            )
         self._groups = self.inner.specs()
         self._room = Broadcast({name: group.n for name, group in self._groups.items()}, self.channel, device)
         actions = unnest({name: group.action for name, group in self._groups.items()}, ())
@@ -163,7 +175,7 @@ class WithChannel(Wrapper):
 
     def global_spec(self) -> Specs | None:
         spec = self.inner.global_spec()
-        return None if spec is None else {"own": spec, "said": self.channel.message_spec(self._room.total)}
+        return None if spec is None else {"own": spec, "said": self.channel.message_spec(self._room.slots)}
 
     def global_state(self, state: State) -> Any:
         return {"own": self.inner.global_state(state), "said": state["_said"]}
