@@ -16,7 +16,7 @@ from marl.devices.choice import CPU
 from marl.envs.tasks import Task, source_of
 from marl.errors import UserError
 from marl.evaluation.conditions import adapted, trained_task
-from marl.evaluation.evaluator import Evaluator
+from marl.evaluation.evaluator import ActionWatcher, Evaluator
 from marl.evaluation.scores import LEARNERS
 from marl.evaluation.task_keys import nested, with_keys
 from marl.evaluation.trained import load_policy, require_distribution, tested_things
@@ -26,13 +26,20 @@ from marl.partners.loading import as_lender
 from marl.partners.seating import Seating
 from marl.randomness import Random
 from marl.runs.folder import RunFolder
+from marl.runs.kept import matches, split_checkpoint
 from marl.settings import checked
 from marl.specs.contract import Contract
 from marl.specs.spaces import unnest
 
 MAX_RUNS = 128
-_INCIDENTAL = ("workers", "reward_workers", "timeout", "reader_version")
-"""Keys of a task that do not change its episodes."""
+_INCIDENTAL = ("workers", "reward_workers", "timeout", "reader_version", "other_play")
+"""Keys of a task that do not change its test episodes."""
+_MEANS = {
+    "self_play": "self-play",
+    "cross_play": "cross-play",
+    "own_partners": "with its own partners",
+    "other_partners": "with the other runs'",
+}
 Floats = NDArray[np.float64]
 ELO = 400 / np.log(10)
 PRIOR = 1_000 / ELO
@@ -52,66 +59,123 @@ def crossplay(
 
     The row's run plays the first group or, if there is only one, its first agent. The column's run plays the others.
     `return/row` is the row's return. If the two are ever paid differently, there are also `won`, `lost` and `ratings`.
+    If a run has a group that did not learn, its diagonal is no self-play, and the means are called `own_partners` and
+    `other_partners`.
 
     Args:
+        runs: run folders, folders of seeds, checkpoint files or globs.
         task: the task for all pairs, or the value of each key in which the runs' tasks differ.
     """
-    folders = [folder for run in runs for folder in RunFolder.find(run)]
-    if not 2 <= len(folders) <= MAX_RUNS:
-        raise UserError(f"Cross-play takes from 2 to {MAX_RUNS} runs, or a folder of seeds; got {len(folders)}.")
-    policies = [load_policy(folder, checkpoint, "cpu", trust_code, accept_changes) for folder in folders]
-    first, config = policies[0], policies[0].origin
-    if first.contract.n_agents < 2:
-        raise UserError("Cross-play needs a task with at least two agents.")
-    played = trained_task(first, task)
-    lenders = [as_lender(policy, str(folder.dir)) for folder, policy in zip(folders, policies, strict=True)]
-    partners = [(group.name, lender) for lender in lenders[1:] for group in first.contract.groups]
-    for folder, policy in zip(folders, policies, strict=True):
-        if not same_data(policy.data_record, first.data_record):
-            raise UserError(f"{folder.dir} and {folders[0].dir} differ in data or splits, so no test rows suit both.")
-        if [link.eos for link in policy.contract.links] != [link.eos for link in first.contract.links]:
-            raise UserError(f"{folder.dir} and {folders[0].dir} differ in variable_length, so they cannot talk.")
+    names = [name for run in runs for match in matches(os.fspath(run)) for name in _runs_at(match)]
+    if not 2 <= len(names) <= MAX_RUNS:
+        raise UserError(f"Cross-play takes from 2 to {MAX_RUNS} runs, or a folder of seeds; got {len(names)}.")
+    with contextlib.closing(Pairings(names, checkpoint, episodes, trust_code, task, accept_changes)) as pairings:
         if sample:
-            require_distribution(policy)
-    # On the runs' own data, what each of them borrowed was checked when it began.
-    settled = same_data(source_of(played).data_record(), first.data_record)
-    leak = require_fit(played, partners, allow_seen=settled, statistics={lenders[0]["run"]: first.statistics})
-    things = tested_things(first, played, allow_seen=settled, leak=leak)
-    episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
-    rng = Random.from_seeds([config["seed"]])
-    evaluator = Evaluator(played, "test", episodes, rng, config["num_envs"], config["guard"])
-
-    def play(row: Policy, column: Policy) -> tuple[dict[str, float], int]:
-        contract = evaluator.env.contract
-        team, variety = Policy(rng, contract, row.model, row.actors, _seat_column(column)), _Variety(contract)
-        team.statistics = row.statistics
-        (scores,) = evaluator(team, watch=variety, sample=sample)
-        return {name.replace(LEARNERS, "return/row"): x for name, x in scores.items()}, episodes if variety.seen else 1
-
-    with contextlib.closing(evaluator):
-        evaluator.env.use_statistics(first.statistics)
-        players = []
-        for folder, policy in zip(folders, policies, strict=True):
-            try:
-                players.append(adapted(policy, evaluator.env.contract))
-            except UserError as error:
-                raise UserError(f"{folder.dir} cannot play with {folders[0].dir}. {error}") from None
-        if task is None or isinstance(task, Mapping):
-            _require_same_task(folders, policies, task or {})
-        cells = [play(row, column) for row in players for column in players]
-    result: dict[str, Any] = {"runs": [str(folder.dir) for folder in folders], "episodes": episodes, "things": things}
-    shape, diagonal = (len(policies),) * 2, np.eye(len(policies), dtype=bool)
-    names = [name for name in cells[0][0] if all(name in scores for scores, _ in cells)]
-    tables = {name: np.reshape([scores[name] for scores, _ in cells], shape) for name in names}
+            for policy in pairings.players:
+                require_distribution(policy)
+        cells = [pairings.play(row, column, sample) for row in range(len(names)) for column in range(len(names))]
+    result: dict[str, Any] = {"runs": names, "episodes": pairings.episodes, "things": pairings.things}
+    shape, diagonal = (len(names),) * 2, np.eye(len(names), dtype=bool)
+    shared = [name for name in cells[0][0] if all(name in scores for scores, _ in cells)]
+    tables = {name: np.reshape([scores[name] for scores, _ in cells], shape) for name in shared}
     if tables["won"].any() or tables["lost"].any():
         games = np.reshape([count for _, count in cells], shape)
         result["ratings"] = ratings((1 + tables["won"] - tables["lost"]) / 2, games)
     else:
         del tables["won"], tables["lost"]
+    frozen = any(actor.frozen for policy in pairings.players for actor in policy.actors)
+    own, other = ("own_partners", "other_partners") if frozen else ("self_play", "cross_play")
     for name, matrix in tables.items():
-        means = {"self_play": float(matrix[diagonal].mean()), "cross_play": float(matrix[~diagonal].mean())}
+        means = {own: float(matrix[diagonal].mean()), other: float(matrix[~diagonal].mean())}
         result.setdefault(name, {"matrix": matrix.tolist(), **means})
     return result
+
+
+def means_in_words(table: Mapping[str, Any]) -> dict[str, float]:
+    """Return the two means of one score of `crossplay`, under the names that a reader sees."""
+    return {words: table[key] for key, words in _MEANS.items() if key in table}
+
+
+def _runs_at(path: str) -> list[str]:
+    folder, checkpoint = split_checkpoint(path, default="")
+    return [path] if checkpoint else [str(run.dir) for run in RunFolder.find(folder)]
+
+
+class Pairings:
+    """Loads runs, checks that they can play together, and plays any two of them on the same test episodes.
+
+    Args:
+        names: a run folder or a checkpoint file each. The other arguments are those of `crossplay`.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        checkpoint: str = "best",
+        episodes: int | None = None,
+        trust_code: bool = False,
+        task: Task | Mapping[str, Any] | None = None,
+        accept_changes: bool = False,
+    ) -> None:
+        folders = [RunFolder(split_checkpoint(name)[0]) for name in names]
+        policies = [load_policy(name, checkpoint, "cpu", trust_code, accept_changes) for name in names]
+        first, config = policies[0], policies[0].origin
+        if first.contract.n_agents < 2:
+            raise UserError("Cross-play needs a task with at least two agents.")
+        played = trained_task(first, task)
+        lenders = [as_lender(policy, name) for name, policy in zip(names, policies, strict=True)]
+        partners = [(group.name, lender) for lender in lenders[1:] for group in first.contract.groups]
+        for name, policy in zip(names, policies, strict=True):
+            if not same_data(policy.data_record, first.data_record):
+                raise UserError(f"{name} and {names[0]} differ in data or splits, so no test rows suit both.")
+            if [link.eos for link in policy.contract.links] != [link.eos for link in first.contract.links]:
+                raise UserError(f"{name} and {names[0]} differ in variable_length, so they cannot talk.")
+        # On the runs' own data, what each of them borrowed was checked when it began.
+        settled = same_data(source_of(played).data_record(), first.data_record)
+        leak = require_fit(played, partners, allow_seen=settled, statistics={names[0]: first.statistics})
+        self.things = tested_things(first, played, allow_seen=settled, leak=leak)
+        self.episodes = checked("episodes", config["eval"]["episodes"] if episodes is None else episodes, Episodes)
+        self._rng = Random.from_seeds([config["seed"]])
+        self._evaluator = Evaluator(played, "test", self.episodes, self._rng, config["num_envs"], config["guard"])
+        with contextlib.ExitStack() as unless_sound:
+            unless_sound.callback(self.close)
+            self._evaluator.env.use_statistics(first.statistics)
+            self.players = []
+            for name, policy in zip(names, policies, strict=True):
+                try:
+                    self.players.append(adapted(policy, self._evaluator.env.contract))
+                except UserError as error:
+                    raise UserError(f"{name} cannot play with {names[0]}. {error}") from None
+            if task is None or isinstance(task, Mapping):
+                _require_same_task(folders, policies, task or {})
+            unless_sound.pop_all()
+
+    def play(self, row: int, column: int, sample: bool = False) -> tuple[dict[str, float], int]:
+        """Return the scores of one run on the first side with another on the second, and how many games differed."""
+        contract, first = self._evaluator.env.contract, self.players[row]
+        team = Policy(self._rng, contract, first.model, first.actors, _seat_column(self.players[column]))
+        team.statistics, variety = first.statistics, _Variety(contract)
+        (scores,) = self._evaluator(team, watch=variety, sample=sample)
+        named = {name.replace(LEARNERS, "return/row"): x for name, x in scores.items()}
+        return named, self.episodes if variety.seen else 1
+
+    def close(self) -> None:
+        self._evaluator.close()
+
+
+def first_side(contract: Contract) -> int:
+    """Count the agents that the row's run plays. They come first among the contract's."""
+    return contract.groups[0].n_agents if len(contract.groups) > 1 else 1
+
+
+def sides_learned(policy: Policy) -> tuple[bool, bool]:
+    """Return for the row's side and the column's whether the run trained all its agents."""
+    fixed = [seating for seating in policy.seatings if not seating.drawn]
+    taken = {(own.partner.group.name, i) for own in fixed for i in own.seats.nonzero()[:, -1].tolist()}
+    agents = [(actor, i) for actor in policy.actors for i in range(actor.group.n_agents)]
+    learned = [not actor.frozen and (actor.group.name, i) not in taken for actor, i in agents]
+    n = first_side(policy.contract)
+    return all(learned[:n]), all(learned[n:])
 
 
 def _seat_column(column: Policy) -> list[Seating]:
@@ -148,7 +212,7 @@ def ratings(points: Floats, games: Floats) -> list[dict[str, float]]:
     return [{"rating": x, "low": x - d, "high": x + d} for x, d in zip(values.tolist(), margins.tolist(), strict=True)]
 
 
-class _Variety:
+class _Variety(ActionWatcher):
     """Watches whether the episodes of an evaluation differ in any action. If not, they are one game, repeated."""
 
     def __init__(self, contract: Contract) -> None:

@@ -1,8 +1,10 @@
 """What tells configurations apart, in as few words as do.
 
-A configuration is a task and a method. The task is the `task` section, and the method is all the rest.
+A configuration is a task and a method. The task is the `task` section but for other-play, and the method is the rest.
 """
 
+import contextlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -33,9 +35,9 @@ def label(configs: Sequence[Flat], always: Sequence[str] = ()) -> list[Label]:
     tasks: dict[Any, list[Flat]] = defaultdict(list)
     methods: dict[Any, dict[Any, list[Flat]]] = defaultdict(lambda: defaultdict(list))
     for config in configs:
-        tasks[config["task"]].append({key: x for key, x in config.items() if key.startswith("task.")})
-        methods[config["algo"]][config["task"]].append({k: x for k, x in config.items() if not k.startswith("task.")})
-    of_tasks = [key for key in always if key.startswith("task.")]
+        tasks[config["task"]].append({key: x for key, x in config.items() if _of_task(key)})
+        methods[config["algo"]][config["task"]].append({k: x for k, x in config.items() if not _of_task(k)})
+    of_tasks = [key for key in always if _of_task(key)]
     of_methods = [key for key in always if key not in of_tasks]
     task_keys = {game: _separating([group], of_tasks) for game, group in tasks.items()}
     method_keys = {algo: _separating(list(groups.values()), of_methods) for algo, groups in methods.items()}
@@ -70,6 +72,11 @@ def natural(text: str) -> list[tuple[str, float]]:
     return list(zip(parts[::2], [*map(float, parts[1::2]), float("-inf")], strict=True))
 
 
+def _of_task(key: str) -> bool:
+    """Other-play changes training and not the test, so runs with and without it compete on one task."""
+    return key.startswith("task.") and key != "task.other_play"
+
+
 def _separating(groups: Sequence[Sequence[Flat]], always: Sequence[str]) -> list[str]:
     """Keys that tell apart the configs within each group. Each next key is the one that splits most."""
     distinct = {(i, frozenset(x for x in own.items() if x[1] is not None)) for i, g in enumerate(groups) for own in g}
@@ -86,7 +93,7 @@ def _separating(groups: Sequence[Sequence[Flat]], always: Sequence[str]) -> list
         splitting = [key for key in keys if parts(key) > parts()]
         # A fingerprint is named only if no config key explains the difference.
         splitting = [key for key in splitting if key not in (DATA, *SOURCES)] or splitting
-        algos = [key for key in splitting if re.fullmatch(r"groups\.[^.]+\.algo", key)]
+        algos = [key for key in splitting if re.fullmatch(r"groups\.[^.]+\.(algo|policy)", key)]
         chosen.append(max(algos or splitting, key=parts))
     return sorted(chosen, key=keys.index)
 
@@ -98,4 +105,8 @@ def _spelled(value: Any) -> str:
 def _abbreviated(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
+    if isinstance(value, str) and re.fullmatch(r'\[(.*,)?"/.*\]', value):  # A list with runs, as `flatten` writes it.
+        with contextlib.suppress(ValueError):
+            members = json.loads(value)
+            return f"[{','.join(map(_abbreviated, members))}]" if len(members) <= 3 else f"list of {len(members)}"
     return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else _spelled(value)

@@ -147,7 +147,10 @@ class _Page:
         groups = list(runs[runs["status"] == "finished"].groupby("configuration", sort=False))
         if not groups:
             return []
-        from marl.report.playback import playback  # The only part that needs torch.
+        # The only parts that need torch.
+        from marl.evaluation.crossplay import means_in_words
+        from marl.report.playback import playback
+        from marl.report.strangers import with_strangers
 
         if len(groups) > MAX_SHOWN:
             self.notes.append(f"Lexicons and cross-play are those of the first {MAX_SHOWN} configurations.")
@@ -169,10 +172,15 @@ class _Page:
                 part["matrix"] = result["matrix"]
                 counts = {"configuration": name, "metric": metric, "seeds": len(found.seeds)}
                 counts["episodes"] = found.crossplay["episodes"]
-                pairings.append(counts | {"self-play": result["self_play"], "cross-play": result["cross_play"]})
+                pairings.append(counts | means_in_words(result))
             parts.append(part)
         if pairings:
             self._table("crossplay", pd.DataFrame(pairings))
+        playable = [(name, own) for (name, own), part in zip(groups, parts, strict=False) if not part["notes"]]
+        strangers, notes = with_strangers(dict(playable), self.comparison.metric, trust_code)
+        self.notes += notes
+        if len(strangers):
+            self._table("held_out_partners", strangers)
         return parts
 
     def _speakers(self, language: dict[str, Any], number: int) -> list[dict[str, Any]]:

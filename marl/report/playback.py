@@ -44,24 +44,30 @@ def playback(runs: pd.DataFrame, table: Path, trust_code: bool) -> Playback:
     """
     runs = runs.drop_duplicates("seed").head(MAX_SEEDS)
     first = runs.iloc[0]
-    affordable = np.clip(FRAMES // max(1, first.get("length", 1)), MIN_EPISODES, MAX_EPISODES)
-    episodes = int(min(first.get("episodes", MAX_EPISODES), affordable))
+    episodes = episodes_for(first)
     found = Playback(first["seed"], runs["seed"].tolist())
     # User code that has changed since training can raise anything, which must not abort the rest of the report.
     if runs.filter(like="language/").notna().any(axis=None):
         try:
             found.language = analyse_run(Path(first["run"]), None, None, episodes, str(table), trust_code)
         except Exception as error:
-            found.notes.append(_note("lexicon", error))
+            found.notes.append(note_on("lexicon", error))
     if len(runs) > 1:
         try:
             found.crossplay = crossplay(runs["run"].tolist(), "best", episodes, trust_code)
         except Exception as error:
-            found.notes.append(_note("cross-play", error))
+            found.notes.append(note_on("cross-play", error))
     return found
 
 
-def _note(part: str, error: Exception) -> str:
+def episodes_for(run: pd.Series) -> int:
+    """Choose how many episodes of a run's task each evaluation of a report plays."""
+    affordable = np.clip(FRAMES // max(1, run.get("length", 1)), MIN_EPISODES, MAX_EPISODES)
+    return int(min(run.get("episodes", MAX_EPISODES), affordable))
+
+
+def note_on(part: str, error: Exception) -> str:
+    """Say why a part of the report is missing."""
     note = f"No {part}: " + (str(error) if isinstance(error, UserError) else f"playing the run raised {error!r}")
     note = note.replace("add --accept-changes", "give `marl language` or `marl crossplay` the flag --accept-changes")
     if isinstance(error, Untrusted):

@@ -14,6 +14,8 @@ NO_VALUE = "\N{EN DASH}"
 _HEADINGS = {
     "scored": "With a result",
     "tested_on": "Tested on",
+    "held_out_partner": "Held-out partner",
+    "pairs": "Pairs of seeds",
     "iqm": "IQM",
     "iqm_all_runs": "IQM, missing runs last",
     "succeed": "Share that succeed",
