@@ -33,6 +33,7 @@ from marl.nets.modules import verify_modules
 from marl.nets.policy import Policy
 from marl.notices import log
 from marl.partners.policies import borrow, describe_start, policy_of, take_statistics, warm_start
+from marl.partners.seating import WithoutPartners
 from marl.randomness import Random
 from marl.runs.folder import Run
 from marl.settings import Count, checked
@@ -134,7 +135,7 @@ def make_loss(policy: Policy, algo: Any = "mappo", *, seed: int = 0, **config: A
     enough_envs = getattr(algorithm, "minibatches", 1) * policy.contract.block
     learner = stacked_learner(algorithm, [algorithm], rng.fork("learner"), policy, enough_envs)
     verify_modules(learner.networks)
-    return StandaloneLoss(learner, rng.fork("update"))
+    return StandaloneLoss(learner, rng.fork("update"), WithoutPartners(policy.whole.seatings))
 
 
 def _alone(algo: Any, config: Mapping[str, Any], sections: tuple[str, ...]) -> tuple[RunConfig, dict[str, Any]]:
@@ -189,7 +190,7 @@ def resume(run: Path, *, trust_code: bool = False, accept_changes: bool = False,
 def load(
     run: Path, checkpoint: str = "best", device: str = "cpu", *, trust_code: bool = False, accept_changes: bool = False
 ) -> Policy:
-    """The policy of a run's `best` or `last` checkpoint: a TensorDictModule that acts greedily.
+    """The policy of a run's `best` or `last` checkpoint, or of a checkpoint file: a greedy TensorDictModule.
 
     Args:
         trust_code: let the run import and call code from outside this package. One that this process trained may.
@@ -245,7 +246,7 @@ def crossplay(
     """Play the first group of every run with the other groups of every run, as `marl crossplay --json` does.
 
     Args:
-        runs: run folders, or folders of seeds.
+        runs: run folders, folders of seeds, checkpoint files or globs.
         task: as for `evaluate`. It must settle every key in which the runs' tasks differ.
         trust_code: as for `load`.
         accept_changes: as for `load`.

@@ -14,11 +14,13 @@ from marl.config.overrides import read_changes
 from marl.config.schema import RunConfig
 from marl.data.cells import printable
 from marl.errors import UserError, unknown
+from marl.evaluation.crossplay import means_in_words
 from marl.evaluation.trained import eval_device, load_policy
 from marl.launch import launch
 from marl.notices import log
 from marl.runs.console import format_scores
 from marl.runs.folder import RunFolder
+from marl.runs.kept import split_checkpoint
 from marl.starter import write_starter
 
 
@@ -42,7 +44,7 @@ def run_eval(arguments: Namespace) -> None:
         )
     # An env may print, and stdout must hold the result alone.
     with contextlib.redirect_stdout(sys.stderr):
-        if device is None and (device := eval_device(RunFolder.open(arguments.run))) != "cpu":
+        if device is None and (device := eval_device(RunFolder.open(split_checkpoint(arguments.run)[0]))) != "cpu":
             log(f"Device: {device} (as in this run's final evaluation, which failed on the CPU)")
         policy = load_policy(
             arguments.run, arguments.checkpoint, str(device), arguments.trust_code, arguments.accept_changes
@@ -77,7 +79,9 @@ def run_crossplay(arguments: Namespace) -> None:
     name = arguments.metric or ("success" if "success" in tables else "return/row" if "won" in tables else "return")
     if name not in tables:
         raise unknown("metric", name, tables)
-    print(f"{name} of the row's first group with the column's other agents, on {result['episodes']:,} episodes")
+    print(
+        f"{name} of the row's first group or agent with the column's other agents, on {result['episodes']:,} episodes"
+    )
     print("    " + "".join(f"{i:9}" for i in range(len(result["runs"]))))
     for i, (run, row) in enumerate(zip(result["runs"], tables[name]["matrix"], strict=True)):
         print(f"{i:4}" + "".join(f"{x:9.3f}" for x in row) + f"  {run}")
@@ -85,9 +89,8 @@ def run_crossplay(arguments: Namespace) -> None:
         name,
         *(other for other in tables if other.startswith("return/") and other != name and "won" in tables),
     ]:
-        print(
-            f"{own}: " * (own != name) + "self-play {self_play:.3f}, cross-play {cross_play:.3f}".format(**tables[own])
-        )
+        means = ", ".join(f"{words} {x:.3f}" for words, x in means_in_words(tables[own]).items())
+        print(f"{own}: " * (own != name) + means)
     print(f"Tested on {printable(result['things'])}.")
     if "ratings" in result:
         print("Elo ratings, with 95% intervals")
