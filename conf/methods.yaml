@@ -5,6 +5,7 @@ speaker:
   lstm: marl.methods.speakers.LSTMSpeaker
   transformer: marl.methods.speakers.TransformerSpeaker
   vq: marl.methods.vector_quantised.VQSpeaker
+  vq_vib: marl.methods.vq_vib.VQVIBSpeaker
 listener:
   gru: marl.methods.listeners.GRUListener
   lstm: marl.methods.listeners.LSTMListener
@@ -23,3 +24,5 @@ callback:
   language: marl.methods.language_logging.LanguageLogging
 measure:
   ease_of_teaching: marl.methods.teaching.ease_of_teaching
+vmas_scenario:
+  speaker_listener: marl.games.vmas_speaker_listener.Scenario

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from marl.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from marl import language, layers
+    from marl import language, layers, parts
     from marl.algorithms.auxiliary import AuxiliaryLoss
     from marl.algorithms.base import Algorithm, Learner
     from marl.algorithms.ddpg import IDDPG, MADDPG
+    from marl.algorithms.dial import DIAL
     from marl.algorithms.gumbel import Gumbel
     from marl.algorithms.ppo import IPPO, MAPPO
+    from marl.algorithms.q_learning import IQL, QMIX, VDN
     from marl.algorithms.reinforce import Reinforce
+    from marl.algorithms.sac import ISAC, MASAC
     from marl.analysis.recording import load_recording
     from marl.api import (
         check,
@@ -50,10 +53,16 @@ if TYPE_CHECKING:
     from marl.training.callbacks import Training
 
 __all__ = [
+    "DIAL",
     "IDDPG",
     "IPPO",
+    "IQL",
+    "ISAC",
     "MADDPG",
     "MAPPO",
+    "MASAC",
+    "QMIX",
+    "VDN",
     "VMAS",
     "ActorView",
     "Agents",
@@ -94,6 +103,7 @@ __all__ = [
     "make_env",
     "make_loss",
     "make_policy",
+    "parts",
     "picks",
     "resume",
     "solve",
@@ -105,9 +115,12 @@ _HOMES = {
     "algorithms.auxiliary": "AuxiliaryLoss",
     "algorithms.base": "Algorithm Learner",
     "algorithms.ddpg": "IDDPG MADDPG",
+    "algorithms.dial": "DIAL",
     "algorithms.gumbel": "Gumbel",
     "algorithms.ppo": "IPPO MAPPO",
+    "algorithms.q_learning": "IQL QMIX VDN",
     "algorithms.reinforce": "Reinforce",
+    "algorithms.sac": "ISAC MASAC",
     "analysis.recording": "load_recording",
     "api": "check crossplay evaluate export_policy load make_env make_loss make_policy resume solve train",
     "callback": "Callback",
@@ -141,7 +154,7 @@ def __getattr__(name: str) -> Any:
         if name != "UserError":
             cli.require_unix()
         # Imported on first use, because torch takes seconds to load and `marl --help` should not.
-        if name in ("language", "layers"):
+        if name in ("language", "layers", "parts"):
             return cli.import_quickly(f"marl.{name}")
         home = next(home for home, names in _HOMES.items() if name in names.split())
         # Kept, since a user's game looks up names such as `marl.Step` at every step.

@@ -8,12 +8,13 @@ import contextlib
 import math
 import random
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from marl import splitmix
 
@@ -35,6 +36,9 @@ class Random:
 
     def __len__(self) -> int:
         return len(self._parent)
+
+    def __repr__(self) -> str:
+        return "Random"
 
     @property
     def device(self) -> torch.device:
@@ -106,6 +110,16 @@ class Random:
         return self.integers(2**31).tolist()
 
 
+def _rebuilt(keys: Iterable[Tensor], position: int) -> Random:
+    stream = Random(*keys)
+    stream._position = position
+    return stream
+
+
+# So that code which splits, slices or moves the tensors among a network's arguments does the same to its `rng`.
+register_pytree_node(Random, lambda stream: ([stream.keys], stream._position), _rebuilt)
+
+
 def gaussian(uniform: Tensor) -> Tensor:
     """Standard normal noise from uniform noise."""
     return torch.erfinv(2 * uniform - 1) * math.sqrt(2)
@@ -125,7 +139,12 @@ def global_state(device: torch.device) -> list[Any]:
 
 def seed_globals(seed: int, device: torch.device | None) -> None:
     # torch.manual_seed takes milliseconds, to note its caller's stack for each kind of device that is not in use.
-    (torch.manual_seed if device and device.type != "cpu" else torch.default_generator.manual_seed)(seed)
+    if device is None or device.type in ("cpu", "cuda"):
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
     np.random.seed(seed)
     random.seed(seed)
 

@@ -3,7 +3,8 @@
 In tensor operations it takes 13 launches, so off the CPU it is an operation of its own: on CUDA, one kernel.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +58,14 @@ def _mix(z: Tensor) -> Tensor:
     return z ^ ((z >> 31) & (2**33 - 1))
 
 
+def _under_vmap(name: str, _: Any, dims: Sequence[int | None], *tensors: Tensor) -> tuple[Tensor, int]:
+    """Both operations are elementwise, so the mapped dimension goes in front of all that are broadcast."""
+    mapped = [x.unsqueeze(0) if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims, strict=True)]
+    ndim = max(x.ndim for x in mapped)
+    aligned = (x.reshape(len(x), *[1] * (ndim - x.ndim), *x.shape[1:]) for x in mapped)
+    return getattr(torch.ops.marl, name)(*aligned), 0
+
+
 _library = torch.library.Library("marl", "DEF")
 _on_cuda = _create_jit_fn(_KERNEL)
 for _name, _plain, _kernel in (
@@ -66,6 +75,7 @@ for _name, _plain, _kernel in (
     _library.define(f"{_name}(Tensor keys, Tensor other) -> Tensor")
     _library.impl(_name, _plain, "CompositeExplicitAutograd")
     _library.impl(_name, _kernel, "CUDA")
+    torch.library.register_vmap(f"marl::{_name}", functools.partial(_under_vmap, _name), lib=_library)
 
 SPELT_OUT: dict[Any, Callable[..., Tensor]] = {torch.ops.marl.fork.default: _fork, torch.ops.marl.draw.default: _draw}
 """For a compiler, which fuses the tensor operations with their neighbours."""

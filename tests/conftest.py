@@ -26,7 +26,7 @@ from marl.runs.locating import add_import_path
 from tests.support import tiny_models
 from tests.support.programs import Interpreted
 
-OFF_POLICY = ("maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix")
+OFF_POLICY = ("maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix", "qplex")
 _COMPOSED = {}
 
 
@@ -108,7 +108,7 @@ def brief():
         small = {"num_envs": 4, "algo.steps": 8, "frames": 64, "eval.episodes": 8, "device": "cpu", "progress": False}
         if isinstance(algo, str) and algo in OFF_POLICY:
             small |= {"algo.warmup_frames": 0, "algo.updates": 2, "algo.batch_size": 16, "algo.buffer_size": 80}
-        elif isinstance(algo, str) and algo.endswith("ppo"):
+        elif isinstance(algo, str) and algo.endswith(("ppo", "mat", "pqn")):
             small |= {"algo.epochs": 1, "algo.minibatches": 2}
         return marl.train(task, algo, **small | {"run_dir": f"run_{next(count)}"} | config)
 

@@ -19,7 +19,7 @@ LAYERS = [
     {"evaluation"},
     {"partners"},
     {"config"},
-    {"algorithms", "runs", "devices", "layers"},
+    {"algorithms", "runs", "devices", "layers", "parts"},
     {"nets", "games"},
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},

@@ -19,6 +19,8 @@ INTERNAL = {
     *("divide", "for_stack", "lr_scale", "per_seed", "stackable", "style", "unused", "workload", "make_policy"),
     *("compile", "fetch", "needs_actions", "remember", "sequences", "update_normaliser", "explore"),
     *("keeps_next", "without_next", "needs_all_groups", "schedulable", "auxiliary_losses", "temperature_at", "repeats"),
+    *("critics_with_memory", "with_targets", "stacked_targets", "components", "encode", "encode_next", "deviation"),
+    *("weights", "mix"),
     *("native", "round_length", "unroll", "idle_keys", "needs"),
     *("cpu_only", "evaluation_envs", "imports", "make", "simulation", "warning"),
     *("padded", "deal", "layout", "own_reward", "score", "picture", "from_seeds", "seeds", "keys", "rows", "catch_up"),
@@ -48,6 +50,9 @@ def parameters(name, function):
 def python(module):
     for short in module.__all__:
         name, value = f"{module.__name__}.{short}", getattr(module, short)
+        if short in ("ACTIVATIONS", "Policy"):  # The manual offers nothing of these but the name.
+            yield f"python {name}"
+            continue
         if inspect.ismodule(value):
             yield from python(value)
         elif inspect.isfunction(value):

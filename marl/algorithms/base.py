@@ -1,7 +1,7 @@
 """What an algorithm supplies to the training loop: a loss, and how to draw minibatches for it."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,8 +10,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from marl.algorithms.auxiliary import AuxiliaryLoss
+from marl.algorithms.one_seed import SeedBySeed
 from marl.errors import UserError
 from marl.nets.actor import BaseActor
+from marl.nets.critics import Critic
 from marl.nets.distributions import Style
 from marl.nets.encoders import BaseEncoder
 from marl.nets.models import Class
@@ -44,6 +46,8 @@ class Problem:
         return any(action.space.discrete for action in self.group.actions)
 
 
+STEPPING = "stepping agents"
+"""The entry of a minibatch that `Learner.for_agents` sets."""
 NEEDS_LATER_STEPS = "actions before an episode's last step"
 NEEDS_TARGETS = "a discount above 0, and episodes so long that target networks are used"
 
@@ -66,6 +70,9 @@ class Algorithm(Settings):
     """A class of `torch.optim`, or one like it. By default a built-in Adam, which is compiled and faster."""
 
     style: ClassVar[Style] = "stochastic"
+
+    model_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Keys of `model` with the values that they have for this algorithm, unless the user sets them."""
 
     unused: ClassVar[tuple[str, ...]] = ()
     """Those of the keys above that never have an effect on this algorithm, and are refused. See also `idle_keys`."""
@@ -186,6 +193,18 @@ class PolicyGradient(Algorithm):
         return terms
 
 
+class TemporalDifference(Algorithm):
+    """The terms of an algorithm whose values regress on a target from the next step's. Each gets one run's tensors."""
+
+    def td_target(self, reward: Tensor, next_value: Tensor) -> Tensor:
+        """Return what each Q should be. `next_value` is 0 after an ending, but not at a time limit."""
+        return reward + self.gamma * next_value
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Return the error of each Q, which is minimised."""
+        return (q - target).square()
+
+
 def refusal_of(algo: Algorithm, contract: Contract) -> str | None:
     """Return why an algorithm cannot train such an env, if it cannot."""
     if contract.block > 1 and not algo.keeps_blocks:
@@ -196,9 +215,13 @@ def refusal_of(algo: Algorithm, contract: Contract) -> str | None:
     return algo.refusal(contract)
 
 
-def require_team_rewards(algo: Any, contract: Contract, batch: TensorDictBase) -> None:
-    """Refuse unequal rewards, for an algorithm that learns one value for the team."""
-    if algo.unequal_rewards or contract.cooperative:
+def require_team_rewards(learner: "Learner", batch: TensorDictBase) -> None:
+    """Refuse a batch in which the agents' rewards differ. Call it in `check`, if you learn one value for the team.
+
+    It accepts them in a game that is `cooperative`, or if the algorithm's key `unequal_rewards` is true.
+    """
+    algo, contract = learner.algo, learner.contract
+    if getattr(algo, "unequal_rewards", False) or contract.cooperative:
         return
     rewards = contract.team(batch["next"], "reward")
     if not rewards.allclose(rewards[..., :1], equal_nan=True):
@@ -219,14 +242,19 @@ def no_picks(contract: Contract) -> str | None:
 
 
 class Learner:
-    """An algorithm at work on a stack of seeds.
+    """An algorithm at work: its networks, its loss and its minibatches.
+
+    Args:
+        loss: takes the place of the method of that name, as a `LossModule` does.
+        networks: everything to train and save, beside the policy's actors. A plain module is stacked for you.
 
     Attributes:
-        loss: a `LossModule` from a minibatch to a TensorDict `[stack]`. The loop minimises the entries whose
-            names start with `loss_`, and logs them all.
-        networks: everything to save. The loop trains `actor` at `lr` and whatever else requires a gradient
-            at `critic_lr`. A plain module is stacked for you; give it inputs that begin with the stack.
+        networks: those, and `actor`. The loop trains that at `lr`, and whatever else requires a gradient at
+            `critic_lr`.
     """
+
+    agents_take_turns: ClassVar[bool] = False
+    """Whether `minibatches` uses `for_agents`, so that a gradient step changes only some agents' weights."""
 
     needs_actions = True
     """If not, most rollouts run no network, and only one in a few is played, for the training scores."""
@@ -239,7 +267,7 @@ class Learner:
 
     normalises_first = False
     """Whether a new batch counts into the statistics of `model.normalise` before its gradient steps, or after them."""
-    unsaved: ClassVar[tuple[str, ...]] = ("algo", "policy", "contract", "networks", "_memories")
+    unsaved: ClassVar[tuple[str, ...]] = ("algo", "policy", "contract", "networks", "_memories", "_seed_by_seed")
     """The attributes that `state_dict` covers, or that each batch makes anew. All others are saved unasked."""
 
     trains_quantisers = False
@@ -248,26 +276,63 @@ class Learner:
     def __init_subclass__(cls) -> None:
         if "minibatches" in vars(cls) and "draws_at_once" not in vars(cls):
             cls.draws_at_once = False
+        if "losses" in vars(cls) and "loss" not in vars(cls):  # Or a base's loss for all seeds would hide it.
+            cls.loss = Learner.loss  # type: ignore[method-assign]
 
     def __init__(
         self,
         algo: Algorithm,
         policy: Policy,
-        loss: nn.Module,
+        loss: Callable[[TensorDictBase], Any] | None = None,
         networks: Mapping[str, nn.Module] | None = None,
     ) -> None:
         speakers = (part for actor in policy.actors if not actor.frozen for part in getattr(actor, "speakers", ()))
         if any(speaker.quantises for speaker in speakers) and not self.trains_quantisers:
             raise UserError("A speaker that quantises learns only from the listener's gradient. Use algo=gumbel.")
         self.algo = algo
-        self.loss = loss
+        if loss is not None:
+            self.loss = loss  # type: ignore[method-assign, assignment]
         self.policy = policy
         self.contract = policy.contract
         self.networks = nn.ModuleDict({"actor": policy.module, **(networks or {})})
-        encoders = (module for module in self.networks.modules() if isinstance(module, BaseEncoder))
-        self.recurrent = policy.recurrent or any(encoder.state_size for encoder in encoders)
+        _require_usable(self.networks)
+        self._seed_by_seed = SeedBySeed(type(self).__name__, self.networks)
+        self.recurrent = policy.recurrent or bool(self.critics_with_memory())
         self.sequence_length = _sequence_length(algo, policy, self.recurrent)
         self._memories: dict[str, Tensor] = {}
+
+    def losses(self, minibatch: TensorDictBase) -> Mapping[str, Tensor]:
+        """Return scalars by name for one run's minibatch `[sequence, time]`.
+
+        The loop minimises those whose names start with `loss`, and logs them all.
+        """
+        raise UserError(f"{type(self).__name__} needs a method losses(self, minibatch).")
+
+    def loss(self, minibatch: TensorDictBase) -> Mapping[str, Tensor]:
+        """Return `losses` for all seeds at once: from a minibatch `[stack, sequence, time]` to entries `[stack]`."""
+        terms: dict[str, Tensor] = self._seed_by_seed(lambda one_seed: dict(self.losses(one_seed)), minibatch)
+        for name, x in terms.items():
+            if not isinstance(x, Tensor) or x.ndim != 1:
+                raise UserError(f"{type(self).__name__}.losses must give scalar tensors, and '{name}' is none.")
+        return terms
+
+    def for_agents(self, minibatch: TensorDictBase, agents: Tensor) -> TensorDictBase:
+        """Return a minibatch whose step changes the critics, but of the actors only those of some agents.
+
+        The others' weights, momentum and count of steps stay as they are.
+
+        Args:
+            agents: a boolean for each agent, groups side by side. Each seed has its own if they come from `rng`.
+        """
+        n, stack = self.contract.n_agents, len(minibatch)
+        if not self.agents_take_turns:
+            raise UserError(f"To use for_agents, give {type(self).__name__} the attribute agents_take_turns = True.")
+        if agents.dtype != torch.bool or agents.shape not in ((n,), (stack, n)):
+            raise UserError(
+                f"for_agents needs a boolean for each of the {n} agents, such as rng.permutation({n}) == 0."
+            )
+        agents = agents.to(next(self.policy.parameters()).device).view(-1, *[1] * (minibatch.ndim - 1), n)
+        return minibatch.copy().set(STEPPING, agents.expand(*minibatch.shape, n))
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         """What to take gradient steps on after a new batch `[stack, env, time]`, whose storage is reused."""
@@ -321,13 +386,19 @@ class Learner:
                 if isinstance(module, BaseEncoder | BaseActor) and module not in frozen:
                     module.update_normaliser(batch)
 
+    def critics_with_memory(self) -> list[BaseEncoder]:
+        """Return the encoders with memory that do not run during a rollout. A target network's share their keys."""
+        networks = [x for name, x in self.networks.items() if name != "actor" and not name.startswith("target_")]
+        parts = dict.fromkeys(part for network in networks for part in network.modules())
+        encoders = [part for part in parts if isinstance(part, BaseEncoder) and part.state_size]
+        return [encoder for encoder in encoders if encoder.memory_key[0] == "critic_memory"]
+
     @torch.no_grad()
-    def remember(self, batch: TensorDict, encoders: Sequence[BaseEncoder]) -> None:
-        """Give a new batch the memories of encoders that did not run during the rollout, such as a critic's."""
-        for encoder in encoders:
-            if encoder.state_size:
-                name = ".".join(encoder.memory_key)
-                self._keep_memory(name, encoder.remember(batch, self._memories.get(name)))
+    def remember(self, batch: TensorDict) -> None:
+        """Give a new batch the memories of the critics."""
+        for encoder in self.critics_with_memory():
+            name = ".".join(encoder.memory_key)
+            self._keep_memory(name, encoder.remember(batch, self._memories.get(name)))
 
     def _keep_memory(self, name: str, memory: Tensor) -> None:
         self._memories[name] = self._memories[name].copy_(memory) if name in self._memories else memory.clone()
@@ -347,6 +418,22 @@ class Learner:
         self._memories = {name: x for name, x in self._memories.items() if name in state["memories"]}
         for name, memory in state["memories"].items():
             self._keep_memory(name, memory.to(device))
+
+
+def _require_usable(networks: nn.ModuleDict) -> None:
+    for name, weight in networks.named_parameters():
+        if nn.parameter.is_lazy(weight):
+            raise UserError(
+                f"networks.{name.rpartition('.')[0]} is a lazy layer, but a learner's weights are needed before its "
+                "first batch. Give the layer its sizes, or use marl.parts.Critic, which takes any observation."
+            )
+    trained = {part for name, x in networks.items() if not name.startswith("target_") for part in x.modules()}
+    numbers = [part.number for part in trained if isinstance(part, Critic)]
+    if len(set(numbers)) < len(numbers):
+        raise UserError(
+            "Two critics have the same number, so they would start alike and share their memory. Give each its own, "
+            "as in Critic(rng, policy, number=1)."
+        )
 
 
 def _sequence_length(algo: Algorithm, policy: Policy, recurrent: bool) -> int:

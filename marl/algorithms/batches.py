@@ -77,6 +77,46 @@ def agent_mean(values: Tensor, active: Tensor) -> Tensor:
     return total / active.flatten(1, -2).sum(1).clamp_min(1)
 
 
+def by_agent(policy: Policy, batch: TensorDictBase, key: str) -> Tensor:
+    """Return an entry that each group has, such as `active` or the `reward` in `batch["next"]`, as `[..., agent]`."""
+    return policy.contract.team(batch, key)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """Average `[env, time, agent]` over the steps at which `mask` is true, for each agent, and then over the agents."""
+    return _mean_over_steps(values, mask).mean((-3, -2, -1))
+
+
+def standardise(advantage: Tensor, active: Tensor) -> Tensor:
+    """Give `[env, time, agent]` mean 0 and deviation 1, for each agent over the steps at which it acted."""
+    centred = advantage - _mean_over_steps(advantage, active)
+    return centred / (_mean_over_steps(centred.square(), active).sqrt() + 1e-6)
+
+
+def _mean_over_steps(values: Tensor, mask: Tensor) -> Tensor:
+    values, mask = torch.broadcast_tensors(values, mask)
+    total = torch.where(mask, values, 0).flatten(-3, -2).sum(-2)
+    return (total / mask.flatten(-3, -2).sum(-2).clamp_min(1))[..., None, None, :]
+
+
+def log_probs(policy: Policy, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of each agent's action in the batch, and the entropy of its policy, `[..., agent]`.
+
+    The log-probability is 0 for an agent who waits, like the `action_log_prob` that the batch has recorded.
+    """
+    if batch.ndim == 2:
+        log_prob, entropy = log_probs(policy, batch.unsqueeze(0))
+        return log_prob.squeeze(0), entropy.squeeze(0)
+    of_actions, entropies, length = [], [], batch.shape[2]
+    for actor in policy.actors:
+        steps = turns_of(policy, actor.group)
+        turn = at(batch.select(actor.group.name, "is_init"), steps)
+        distribution = actor(turn)
+        of_actions.append(spread(distribution.log_prob(turn), steps, length))
+        entropies.append(spread(distribution.entropy, steps, length))
+    return torch.where(by_agent(policy, batch, "active"), torch.cat(of_actions, -1), 0), torch.cat(entropies, -1)
+
+
 def for_each_seed(method: Any, *inputs: Tensor) -> Tensor:
     """Call an algorithm's elementwise method, which sees one seed at a time, and may return a mean."""
     result, shape = _stacker_of(method.__func__)(method, *inputs), torch.broadcast_shapes(*(x.shape for x in inputs))

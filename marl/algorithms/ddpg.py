@@ -15,15 +15,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
 
 from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean, at, for_each_seed, minibatch_noise, spread, turns_of
-from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of, until_next_turn
-from marl.nets.critics import Critic, View, action_features
-from marl.nets.distributions import CompositeDistribution
+from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of
+from marl.algorithms.returns import until_next_turn
+from marl.nets.critics import Critic, View
+from marl.nets.distributions import CompositeDistribution, action_features
 from marl.nets.policy import Policy
 from marl.nets.stacking import per_seed
 from marl.randomness import Random
@@ -37,21 +37,13 @@ class ActorCritic(OffPolicy):
     """Of the Gumbel-softmax that gives discrete actions a gradient."""
 
     critic: ClassVar[View] = "central"
-    schedulable = (*OffPolicy.schedulable, "temperature", "gamma")
+    schedulable = (*OffPolicy.schedulable, "temperature")
 
     def idle_keys(self, problem: Problem) -> dict[str, str]:
         idle = super().idle_keys(problem)
         if not problem.has_discrete_actions:
             idle["temperature"] = "discrete actions"
         return idle
-
-    def td_target(self, reward: Tensor, next_value: Tensor) -> Tensor:
-        """What each Q should be. `next_value` is 0 after an ending, but not at a time limit."""
-        return reward + self.gamma * next_value
-
-    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        """The error of each Q, which the critics minimise."""
-        return (q - target).square()
 
     def actor_objective(self, q: Tensor) -> Tensor:
         """What each actor maximises beside its entropy bonus, from the Q of the action that it would now take."""
@@ -82,8 +74,7 @@ class MADDPG(ActorCritic):
         policy.exploration = self.exploration
 
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
-        loss = MADDPGLoss(self, rng, policy, next_actors=target_of(policy.module), n_critics=1)
-        return loss.learner(num_envs, target_actor=loss.next_actors)
+        return MADDPGLearner(self, rng, policy, num_envs)
 
 
 class IDDPG(MADDPG):
@@ -93,23 +84,25 @@ class IDDPG(MADDPG):
     independent = True
 
 
-class ActorCriticLoss(LossModule):
-    """From a minibatch `[stack, sequence, time]` to each seed's losses. With several critics, the lowest counts.
+class ActorCriticLearner(OffPolicyLearner):
+    """The critics and the losses of DDPG and SAC. With several critics, the lowest counts.
 
-    Args:
-        next_actors: those that pick the next actions in the target.
+    Attributes:
+        next_actors: those that pick the next actions in the target: `target_actor` if there is one.
     """
 
-    def __init__(self, algo: Any, rng: Random, policy: Policy, next_actors: nn.ModuleList, n_critics: int) -> None:
-        super().__init__()
-        self.algo = algo
-        self.policy = policy
-        self.next_actors: Any = next_actors
+    algo: Any
+
+    def __init__(
+        self, algo: ActorCritic, rng: Random, policy: Policy, num_envs: int, n_critics: int, **networks: nn.Module
+    ) -> None:
+        self.next_actors: Any = networks.get("target_actor", policy.module)
         self.critics: Any = nn.ModuleList(
-            Critic(rng.fork("critic", i), policy, algo.critic, with_actions=True, name=f"critic{i}")
-            for i in range(n_critics)
+            Critic(rng, policy, algo.critic, with_actions=True, number=i) for i in range(n_critics)
         )
         self.target_critics = target_of(self.critics)
+        networks = {"critic": self.critics, "target_critic": self.target_critics, **networks}
+        super().__init__(algo, policy, num_envs, networks, across_turns=algo.critic == "local")
 
     @property
     def _seen(self) -> Policy:
@@ -127,22 +120,11 @@ class ActorCriticLoss(LossModule):
     def extra_terms(self, joints: Sequence[CompositeDistribution], actives: Sequence[Tensor]) -> dict[str, Tensor]:
         return {}
 
-    def learner(self, num_envs: int, **networks: nn.Module) -> OffPolicyLearner:
-        return OffPolicyLearner(
-            self.algo,
-            self.policy,
-            self,
-            num_envs,
-            networks={"critic": self.critics, "target_critic": self.target_critics, **networks},
-            offline_encoders=[encoder for critic in self.critics for encoder in critic.encoders],
-            across_turns=self.algo.critic == "local",
-        )
-
-    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+    def loss(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         groups, rng = self._seen.contract.groups, minibatch_noise(minibatch)
         taken = {g.name: action_features(g, minibatch, minibatch[g.name, "active"]) for g in groups}
         encoded = [critic.encode(minibatch) for critic in self.critics]
-        values = torch.stack([critic(x, taken) for critic, x in zip(self.critics, encoded, strict=True)], 1)
+        values = torch.stack([critic.value(x, taken) for critic, x in zip(self.critics, encoded, strict=True)], 1)
         out = {
             "loss_critic": for_each_seed(self.algo.critic_loss, values, self.target(minibatch, rng).unsqueeze(1))
             .flatten(1)
@@ -154,7 +136,7 @@ class ActorCriticLoss(LossModule):
             out |= self._actor_terms(minibatch, encoded, taken, rng)
         finally:
             self.critics.requires_grad_(True)
-        return TensorDict(out, batch_size=minibatch.shape[:1])
+        return out
 
     @torch.no_grad()
     def target(self, minibatch: TensorDictBase, rng: Random) -> Tensor:
@@ -172,7 +154,7 @@ class ActorCriticLoss(LossModule):
             joint, noise = actor.next_distribution(minibatch), rng.uniform(*active.shape[1:], actor.noise_size)
             sampled = joint.mode() if actor.frozen and not actor.draws else joint.sample(noise)
             next_actions[actor.group.name] = action_features(actor.group, sampled, active)
-        future = _lowest([critic(critic.encode_next(minibatch), next_actions) for critic in self.target_critics])
+        future = _lowest([x.value(x.encode_next(minibatch), next_actions) for x in self.target_critics])
         future = (future + torch.cat(bonuses, -1)).masked_fill(contract.terminated(minibatch), 0)
         reward = contract.team(minibatch["next"], "reward")
         if self.algo.critic == "local":
@@ -204,7 +186,10 @@ class ActorCriticLoss(LossModule):
         return means | self.extra_terms(joints, actives)
 
 
-class MADDPGLoss(ActorCriticLoss):
+class MADDPGLearner(ActorCriticLearner):
+    def __init__(self, algo: MADDPG, rng: Random, policy: Policy, num_envs: int) -> None:
+        super().__init__(algo, rng, policy, num_envs, n_critics=1, target_actor=target_of(policy))
+
     def bonus(self, group: int, joint: CompositeDistribution) -> Tensor:
         weight = per_seed(self.algo.per_seed("entropy"), joint.entropy)
         return weight * joint.entropy - self.algo.output_penalty * joint.size_penalty()

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.objectives import LossModule
 
 from marl.algorithms.base import (
     NEEDS_LATER_STEPS,
@@ -19,11 +18,13 @@ from marl.algorithms.base import (
     Algorithm,
     Learner,
     Problem,
+    TemporalDifference,
     no_picks,
     require_team_rewards,
 )
-from marl.algorithms.batches import agent_mean
-from marl.algorithms.off_policy import Tau, target_of, until_next_turn
+from marl.algorithms.batches import agent_mean, for_each_seed
+from marl.algorithms.off_policy import Tau, target_of
+from marl.algorithms.returns import until_next_turn
 from marl.algorithms.unroll import differentiable_unroll
 from marl.nets.actor import BaseActor
 from marl.nets.distributions import CategoricalDistribution, CompositeDistribution
@@ -34,7 +35,7 @@ from marl.specs.contract import Contract, Link
 from marl.specs.spaces import Data, dotted
 
 
-class DIAL(Algorithm):
+class DIAL(TemporalDifference):
     """Q-learning with gradients through messages."""
 
     exploration: Fraction = 0.05
@@ -68,16 +69,23 @@ class DIAL(Algorithm):
         policy.exploration = self.exploration
 
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
-        loss = DIALLoss(self, policy)
-        return DIALLearner(self, policy, loss, {"target_actor": loss.target_actors})
+        return DIALLearner(self, policy)
+
+
+def _action_heads(joint: CompositeDistribution) -> list[CategoricalDistribution]:
+    return [head for head in joint.heads if isinstance(head, CategoricalDistribution) and not head.space.message]
 
 
 class DIALLearner(Learner):
     algo: DIAL
     draws_at_once = True
 
+    def __init__(self, algo: DIAL, policy: Policy) -> None:
+        self.target_actors = target_of(policy)
+        super().__init__(algo, policy, networks={"target_actor": self.target_actors})
+
     def check(self, batch: TensorDict) -> None:
-        require_team_rewards(self.algo, self.contract, batch)
+        require_team_rewards(self, batch)
 
     def minibatches(self, batch: TensorDict, rng: Random) -> Iterator[TensorDictBase]:
         yield self.prepare(batch)
@@ -90,18 +98,7 @@ class DIALLearner(Learner):
         targets, sources = (list(self.networks[name].parameters()) for name in ("target_actor", "actor"))
         torch._foreach_lerp_(targets, sources, self.algo.tau)  # type: ignore[arg-type]
 
-
-def _action_heads(joint: CompositeDistribution) -> list[CategoricalDistribution]:
-    return [head for head in joint.heads if isinstance(head, CategoricalDistribution) and not head.space.message]
-
-
-class DIALLoss(LossModule):
-    def __init__(self, algo: DIAL, policy: Policy) -> None:
-        super().__init__()
-        self.algo, self.policy = algo, policy
-        self.target_actors = target_of(policy.module)
-
-    def forward(self, minibatch: TensorDictBase) -> TensorDictBase:
+    def loss(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
         costs, errors, counted = [], [], []
 
         def speak(link: Link, actor: BaseActor, head: CategoricalDistribution, data: Data) -> Tensor:
@@ -114,11 +111,11 @@ class DIALLoss(LossModule):
         for actor, joint, data in differentiable_unroll(self.policy, steps, speak, as_recorded=True):
             for head in _action_heads(joint):
                 taken = head.scores.gather(-1, head.space.to_index(data[head.space.key]).unsqueeze(-1)).squeeze(-1)
-                errors.append((taken - data[actor.group.name, "target"].unsqueeze(-1)).square().mean(-1).flatten(1))
+                target = data[actor.group.name, "target"].unsqueeze(-1).expand_as(taken)
+                errors.append(for_each_seed(self.algo.critic_loss, taken, target).mean(-1).flatten(1))
                 counted.append(data[actor.group.name, "active"].flatten(1))
         loss = agent_mean(torch.cat(errors, 1).unsqueeze(-1), torch.cat(counted, 1).unsqueeze(-1))[:, 0]
-        out = {"loss_q": loss, "loss_length": torch.stack(costs).mean(0)}
-        return TensorDict(out, batch_size=minibatch.shape[:1])
+        return {"loss_q": loss, "loss_length": torch.stack(costs).mean(0)}
 
     @torch.no_grad()
     def targets(self, minibatch: TensorDictBase) -> dict[str, Tensor]:
@@ -137,6 +134,6 @@ class DIALLoss(LossModule):
         value, acts, reward = torch.cat(values, -1), torch.cat(valued, -1), contract.team(after, "reward")
         theirs = torch.where(acts, value, 0).sum(-1, keepdim=True) / acts.sum(-1, keepdim=True).clamp_min(1)
         future = torch.where(acts, value, theirs).masked_fill(contract.terminated(minibatch), 0)
-        target = reward + gamma * until_next_turn(contract, minibatch, reward, future, gamma)
+        target = for_each_seed(self.algo.td_target, reward, until_next_turn(contract, minibatch, reward, future, gamma))
         shares = target.split([group.n_agents for group in contract.groups], -1)
         return {group.name: share for group, share in zip(contract.groups, shares, strict=True)}

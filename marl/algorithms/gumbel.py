@@ -92,7 +92,7 @@ def _plays_no_part(policy: Policy) -> bool:
         and all(group.name not in policy.turns[:-1] for group in contract.groups if group.answer)
         and bool(policy.turns)
         and not any(link.as_played for link in contract.links)
-        and not any(actor.frozen for actor in policy.actors)
+        and not any(actor.frozen or actor.carried for actor in policy.actors)
         and all(action.space.discrete and not action.mask for _, action in contract.actions())
     )
 

@@ -1,18 +1,17 @@
 """What off-policy algorithms share: a replay buffer and target networks."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from marl.algorithms.base import NEEDS_TARGETS, Algorithm, Learner, Problem, no_picks
+from marl.algorithms.base import NEEDS_TARGETS, Algorithm, Learner, Problem, TemporalDifference, no_picks
 from marl.algorithms.batches import follows_on, restored, take
 from marl.errors import UserError
-from marl.nets.encoders import BaseEncoder
 from marl.nets.policy import Policy
 from marl.randomness import Random
 from marl.settings import MAX_STEPS, Count, Natural, Steps, in_effect
@@ -22,7 +21,9 @@ Tau = Annotated[float, Field(gt=0, le=1)]
 """How far target networks move to the trained ones at each gradient step."""
 
 
-class OffPolicy(Algorithm):
+class OffPolicy(TemporalDifference):
+    """The keys of an algorithm that learns from a replay buffer, with target networks."""
+
     steps: Steps = 8
     updates: Steps = 8
     """Gradient steps after each rollout."""
@@ -36,6 +37,8 @@ class OffPolicy(Algorithm):
     burn_in: Annotated[int, Field(ge=0, le=MAX_STEPS)] | None = None
     """For networks with memory: over how many steps before a replayed sequence its stored memory is computed anew,
     with the current weights and no gradient (Kapturowski et al. 2019). At most `steps`."""
+
+    schedulable: ClassVar[tuple[str, ...]] = (*Algorithm.schedulable, "gamma")  # So none of those above.
 
     def idle_keys(self, problem: Problem) -> dict[str, str]:
         idle = super().idle_keys(problem)
@@ -96,18 +99,20 @@ class ReplayBuffer:
 
 
 def target_of(network: nn.Module) -> Any:
-    return copy.deepcopy(network).requires_grad_(False)
+    """Return a frozen copy of a network, or of a policy's actors. As `target_NAME`, it follows the network `NAME`."""
+    return copy.deepcopy(network.module if isinstance(network, Policy) else network).requires_grad_(False)
 
 
 class OffPolicyLearner(Learner):
-    """A network called `target_x` follows the one called `x`.
+    """Keeps each rollout in a replay buffer, and takes `algo.updates` steps on samples from it. Write `losses`.
+
+    After each step, a network called `target_NAME` moves by `algo.tau` towards the one called `NAME`.
 
     Recurrent networks start each sequence from the memory that was stored with it or, with `burn_in`, with the
     steps before it. Target networks start from the same memory as the trained ones.
 
     Args:
-        offline_encoders: those whose memory the rollout does not record.
-        across_turns: whether the loss uses `until_next_turn`, which needs sequences that span the turns.
+        across_turns: whether sequences must span the turns, since the loss follows the rewards while an agent waits.
     """
 
     algo: OffPolicy
@@ -118,29 +123,29 @@ class OffPolicyLearner(Learner):
         self,
         algo: OffPolicy,
         policy: Policy,
-        loss: nn.Module,
         num_envs: int,
-        networks: Mapping[str, nn.Module],
-        offline_encoders: Sequence[BaseEncoder],
-        across_turns: bool,
+        networks: Mapping[str, nn.Module] | None = None,
+        across_turns: bool = True,
     ) -> None:
-        super().__init__(algo, policy, loss, networks)
+        super().__init__(algo, policy, networks=networks)
         if across_turns and self.contract.waits and not self.recurrent:
             self.sequence_length = algo.steps
-        self.offline_encoders, self._across_turns = offline_encoders, across_turns
+        self._across_turns = across_turns
         if algo.buffer_size < max(num_envs * algo.steps, algo.warmup_frames):
             raise UserError(
                 f"algo.buffer_size ({algo.buffer_size}) must hold at least one rollout, num_envs * algo.steps = "
                 f"{num_envs * algo.steps} frames, and algo.warmup_frames ({algo.warmup_frames})."
             )
-        encoders = (*(actor.encoder for actor in policy.actors), *offline_encoders)
+        encoders = (*(actor.encoder for actor in policy.actors), *self.critics_with_memory())
         self._with_memory = [encoder for encoder in encoders if encoder.state_size]
         self.burn_in = (algo.burn_in or 0) if self._with_memory else 0
         if self.burn_in > algo.steps:
             raise UserError(f"algo.burn_in ({self.burn_in}) can be at most algo.steps ({algo.steps}). Raise that too.")
         self._last_steps: TensorDictBase | None = None
         self.replay = ReplayBuffer(-(-algo.buffer_size // self.sequence_length))
-        followed = [name for name in self.networks if f"target_{name}" in self.networks]
+        followed = [name.removeprefix("target_") for name in self.networks if name.startswith("target_")]
+        if missing := [name for name in followed if name not in self.networks]:
+            raise UserError(f"networks has 'target_{missing[0]}', but no '{missing[0]}' for it to follow.")
         self._sources: list[Tensor] = [p for name in followed for p in self.networks[name].parameters()]
         self._targets: list[Tensor] = [p for name in followed for p in self.networks[f"target_{name}"].parameters()]
 
@@ -158,8 +163,9 @@ class OffPolicyLearner(Learner):
                 yield TensorDict({"index": index, "key": key.expand_as(index)}, index.shape)
 
     def prepare(self, batch: TensorDict) -> TensorDictBase:
-        batch = batch.exclude(*(key for key in self.policy.whole.extras if key[1:] not in (("memory",), ("partner",))))
-        self.remember(batch, self.offline_encoders)
+        needed = (("memory",), ("partner",), ("noise_seed",))
+        batch = batch.exclude(*(key for key in self.policy.whole.extras if key[1:] not in needed))
+        self.remember(batch)
         return self.sequences(batch)
 
     def fetch(self, drawn: TensorDictBase) -> TensorDictBase:
@@ -170,7 +176,8 @@ class OffPolicyLearner(Learner):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        torch._foreach_lerp_(self._targets, self._sources, self.algo.tau)
+        if self._targets:
+            torch._foreach_lerp_(self._targets, self._sources, self.algo.tau)
 
     def state_dict(self) -> dict[str, Any]:
         last = {} if self._last_steps is None else {"last_steps": self._last_steps.to_dict()}
@@ -178,8 +185,9 @@ class OffPolicyLearner(Learner):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.replay.load_state_dict(state["replay"], self._sources[0].device)
-        self._last_steps = restored(state.get("last_steps"), self._sources[0].device)
+        device = next(self.networks.parameters()).device
+        self.replay.load_state_dict(state["replay"], device)
+        self._last_steps = restored(state.get("last_steps"), device)
 
     def _with_lead_in(self, batch: TensorDictBase) -> TensorDictBase:
         """Cut a batch into sequences that each begin `burn_in` steps early. `known` marks the steps that are real."""
@@ -204,21 +212,3 @@ class OffPolicyLearner(Learner):
             first = torch.where(known, encoder.unroll(before)[1][:, :, -1:], stored[:, :, :1])
             minibatch[encoder.memory_key] = torch.cat([first, stored[:, :, 1:]], 2)
         return minibatch
-
-
-def until_next_turn(
-    contract: Contract, minibatch: TensorDictBase, reward: Tensor, future: Tensor, gamma: float
-) -> Tensor:
-    """Where an agent waits, replace the estimate `future[stack, sequence, time, agent]` with what happened.
-
-    A waiting agent's own observation need not show what it did: a speaker does not see its message. So a
-    learner without a central Q credits an action with the real rewards up to its next turn, or the sequence's end.
-    """
-    if not contract.waits:
-        return future
-    after = minibatch["next"]
-    waits = ~(contract.team(after, "active") | after["done"] | contract.terminated(minibatch))
-    futures = list(future.unbind(2))
-    for t in reversed(range(len(futures) - 1)):
-        futures[t] = torch.where(waits[:, :, t], reward[:, :, t + 1] + gamma * futures[t + 1], futures[t])
-    return torch.stack(futures, 2)

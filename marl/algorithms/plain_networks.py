@@ -77,6 +77,9 @@ def _stack(place: str, module: nn.Module, alone: Sequence[nn.Module]) -> None:
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         tensors = {name: (x, members[0][name].shape) for name, x in tensors_of(module).items()}
+        if all(x.numel() == shape.numel() for x, shape in tensors.values()):  # Within `SeedBySeed`.
+            weights = {name: x.view(shape) for name, (x, shape) in tensors.items()}
+            return torch.func.functional_call(first, weights, args, kwargs)
         result = stacker.run(first, tensors, *tree_map_only(Tensor, split, (args, kwargs)))
         return tree_map_only(Tensor, lambda x: x.squeeze(1) if x.ndim > 1 else x, result)
 

@@ -139,7 +139,7 @@ class ReinforceLearner(Learner):
     def _rollouts(self, batch: TensorDict) -> list[TensorDictBase]:
         """The sequences of a new batch and, if some of its steps have waited for this one, of the batch before."""
         batch = batch.copy()
-        self.remember(batch, self.value.critic.encoders if self.value else ())
+        self.remember(batch)
         rollouts = [self._with_advantages(batch)]
         if self._steps_wait:
             rollouts.append(self._with_advantages(self._earlier, batch))
@@ -229,17 +229,17 @@ class LearnedValue(nn.Module):
 
     def __init__(self, rng: Random, policy: Policy) -> None:
         super().__init__()
-        self.critic = Critic(rng.fork("critic"), policy, "central", with_actions=False)
+        self.critic = Critic(rng, policy)
         self.returns = RunningMoments(len(rng), policy.contract.n_agents, rng.device, DECAY)
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase, returns: Tensor) -> Tensor:
         """Also gives the batch the `value_target` that `loss` needs."""
         batch["value_target"] = self.returns.normalise(returns)
-        return self.returns.denormalise(self.critic(self.critic.encode(batch)))
+        return self.returns.denormalise(self.critic(batch))
 
     def loss(self, minibatch: TensorDictBase, counts: Tensor) -> Tensor:
-        error = self.critic(self.critic.encode(minibatch)) - minibatch["value_target"]
+        error = self.critic(minibatch) - minibatch["value_target"]
         return agent_mean(error.square(), counts).mean(1)
 
 

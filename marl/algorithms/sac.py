@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.base import Learner, Problem
 from marl.algorithms.batches import agent_mean
-from marl.algorithms.ddpg import ActorCritic, ActorCriticLoss
+from marl.algorithms.ddpg import ActorCritic, ActorCriticLearner
 from marl.nets.distributions import CategoricalDistribution, CompositeDistribution
 from marl.nets.policy import Policy
 from marl.randomness import Random
@@ -40,8 +40,7 @@ class MASAC(ActorCritic):
         return idle
 
     def make_learner(self, rng: Random, policy: Policy, num_envs: int) -> Learner:
-        loss = MASACLoss(self, rng, policy)
-        return loss.learner(num_envs, alpha=loss.log_alphas)
+        return MASACLearner(self, rng, policy, num_envs)
 
 
 class ISAC(MASAC):
@@ -51,11 +50,11 @@ class ISAC(MASAC):
     independent = True
 
 
-class MASACLoss(ActorCriticLoss):
-    def __init__(self, algo: MASAC, rng: Random, policy: Policy) -> None:
-        super().__init__(algo, rng, policy, next_actors=policy.module, n_critics=2)
+class MASACLearner(ActorCriticLearner):
+    def __init__(self, algo: MASAC, rng: Random, policy: Policy, num_envs: int) -> None:
         first = torch.full((len(rng), 1), math.log(algo.alpha), device=rng.device)
         self.log_alphas = nn.ParameterList(first.clone() for _ in policy.actors)
+        super().__init__(algo, rng, policy, num_envs, n_critics=2, alpha=self.log_alphas)
 
     def bonus(self, group: int, joint: CompositeDistribution) -> Tensor:
         return self.log_alphas[group].detach().exp()[:, None, None] * joint.entropy

@@ -17,6 +17,11 @@ class StandaloneLoss(LossModule):
 
     def __init__(self, learner: Learner, rng: Random) -> None:
         super().__init__()
+        if learner.agents_take_turns:
+            raise UserError(
+                f"{type(learner.algo).__name__} steps its agents one after another, which a loss alone cannot do. "
+                "Train it with marl.train."
+            )
         self.networks = learner.networks
         self.learner, self._rng, self._frames = learner, rng, 0
         self._auxiliary = [(name, StackedLoss(term, learner.policy)) for name, term in learner.algo.auxiliary_losses()]

@@ -12,7 +12,8 @@ from marl.algorithms.base import Learner
 from marl.config.schema import RunConfig
 from marl.envs.tasks import open_env, whole_blocks
 from marl.nets.actor import Actor, BaseActor
-from marl.nets.critics import Critic, CriticEncoder, action_features
+from marl.nets.body import Body
+from marl.nets.critics import Critic, CriticEncoder
 from marl.nets.distributions import ActionValues, CategoricalDistribution, Head, SquashedGaussian, Style, choice_kind
 from marl.nets.encoders import Encoder
 from marl.nets.messages import AutoregressiveDistribution
@@ -96,7 +97,7 @@ def _actor(actor: BaseActor, policy: Policy, batch: TensorDictBase) -> Iterator[
 def _network(actor: Actor, encoder: Encoder, contract: Contract) -> Iterator[str]:
     for part in _encoder(encoder, contract):
         yield _row("encoder", part)
-    yield _row("layers", _layers(actor.body))
+    yield _row("layers", actor.body.label if isinstance(actor.body, Body) else _layers(actor.body))
     if any(actor.points):
         yield _row("pointer", f"each candidate -> {actor.model.embedding}, scored against a query from those layers")
     if actor.pickers:
@@ -160,7 +161,7 @@ def _critics(learner: Learner, batch: TensorDictBase) -> Iterator[str]:
         yield f"{name}: {scope if critics else 'joins the values of all agents'}" + f", {len(critics)} of them" * (
             len(critics) > 1
         )
-        with_actions = bool(critics) and _sizes(bodies[0])[0] > encoders[0].n_out
+        with_actions = isinstance(first, Critic) and first.with_actions
         for encoder, body in zip(encoders, bodies, strict=False):
             for part in _encoder(encoder, learner.policy.whole.contract):
                 yield _row("sees", part)
@@ -169,12 +170,8 @@ def _critics(learner: Learner, batch: TensorDictBase) -> Iterator[str]:
                 yield _row("sees", f"{whose} -> {_sizes(body)[0] - encoder.n_out}")
             yield _row("layers", _layers(body))
         if isinstance(first, Critic):
-            learner.remember(batch, encoders)
-            taken = {
-                group.name: action_features(group, batch, batch[group.name, "active"])
-                for group in learner.policy.whole.contract.groups
-            }
-            values = first(first.encode(batch), taken if with_actions else None)
+            learner.remember(batch)
+            values = first(batch, batch if first.with_actions else None)
             yield _row("values", f"{_values(values[0, 0, 0])} at step 0")
     if not found:
         yield "critic: none"

@@ -65,7 +65,8 @@ def _print_combinations(catalogue: Catalogue) -> None:
     print("\n" + " " * width + "  ".join(algos))
     for game, refused in catalogue.refusals.items():
         print(f"{game:{width}}" + "  ".join(f"{'no' if a in refused else 'yes':{len(a)}}" for a in algos).rstrip())
-    print("\nEvery model works with every algorithm. Other envs follow the same rule as these games:")
+    print("\nThe models mlp, gru and lstm work with every algorithm. Team models need")
+    print("mappo, ippo or reinforce. Other envs follow the same rule as these games:")
     examples: dict[str, tuple[str, set[str]]] = {}
     for algo, reason in (pair for refused in catalogue.refusals.values() for pair in refused.items()):
         # After its first clause, a reason names the game's own action.

@@ -3,7 +3,7 @@
 import itertools
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -15,7 +15,7 @@ from marl.config.choices import GROUPS, choice_for, resolve_choice
 from marl.config.hydra_app import open_hydra, short_errors, users_folders
 from marl.config.interpolation import resolved
 from marl.config.names import resolve_names
-from marl.config.overrides import NAMES_A_CLASS, split_override
+from marl.config.overrides import NAMES_A_CLASS, NAMES_A_PART, split_override
 from marl.errors import UserError
 from marl.notices import log
 
@@ -84,8 +84,8 @@ def prepared(overrides: Sequence[str], multirun: bool = False) -> list[str]:
             opening = "{" + found[2].replace(".", ":{") + ":"
             values = _alternatives(value) if multirun and "[" not in value else [value]
             lines.append(f"++{found[1]}=" + ",".join(opening + x + "}" * opening.count("{") for x in values))
-        elif NAMES_A_CLASS.fullmatch(key) and re.match(r"(?!null$)['\"]?[\w./~]", value):
-            lines.append(f"++{key}._target_={value}")  # So that further keys can stand beside the name.
+        elif _takes_keys(key, chosen) and re.match(r"(?!null$)['\"]?[\w./~]", value):
+            lines.append(f"++{key}._target_={value}")
         elif _IS_A_PATH.fullmatch(key) and value != "null" and not _is_spelt_out(key, value):
             paths = _alternatives(value) if multirun and key != "run_dir" else [value]
             lines.append(f"++{key}={','.join(map(quoted, paths))}")
@@ -123,6 +123,13 @@ def _preset_of_all_jobs(keys: Mapping[str, str], multirun: bool) -> list[str]:
             "preset=null for all of them, or run those jobs apart."
         )
     return list(presets.pop())
+
+
+def _takes_keys(key: str, given: Collection[str]) -> bool:
+    """Whether a key's value is the name of a class, beside which further keys can stand."""
+    if NAMES_A_PART.fullmatch(key):
+        return any(other.startswith(f"{key}.") for other in given)
+    return bool(NAMES_A_CLASS.fullmatch(key))
 
 
 def _is_spelt_out(key: str, value: str) -> bool:

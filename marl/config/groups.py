@@ -51,13 +51,24 @@ def checked_groups(section: Any, algo: Algorithm, model: ModelConfig) -> dict[st
     groups = {}
     for name, node in _section("groups", section, "groups.speaker.algo.lr=1e-4").items():
         groups[name] = group = _checked_group(f"groups.{name}", node)
-        its_algo, its_model = algo_of(groups, name, algo), model_of(groups, name, model)
+        its_algo = algo_of(groups, name, algo)
         if "_target_" in group.algo:
-            group.algo = targets.describe(its_algo)
+            group.algo, group.model = targets.describe(its_algo), with_model_defaults(group.model, its_algo)
+        its_model = model_of(groups, name, model)
         if "_target_" in group.model:
             stored_apart = [key for key in ("network", "critic") if getattr(group, key)]
             group.model = targets.describe(its_model) | dict.fromkeys(stored_apart)
     return groups
+
+
+def with_model_defaults(node: Mapping[str, Any], algo: Algorithm) -> dict[str, Any]:
+    """Return the keys of a model with those of the algorithm's `model_defaults` that they do not set."""
+    keys = dict(node)
+    for key, default in targets.describe(dict(algo.model_defaults)).items():
+        given = keys.setdefault(key, default)
+        if isinstance(given, Mapping) and isinstance(default, Mapping) and "_target_" not in given:
+            keys[key] = {**default, **given}
+    return keys
 
 
 def _checked_group(place: str, node: Any) -> GroupConfig:

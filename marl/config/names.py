@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from marl.config.choices import choice_for, resolve_choice, target_in_file
-from marl.config.overrides import NAMES_A_CLASS
+from marl.config.overrides import NAMES_A_CLASS, NAMES_A_PART
 from marl.errors import UserError, unknown
 from marl.runs.locating import IN_MEMORY
 from marl.settings import shown
+from marl.shipped import targets_of
 
 Compose = Callable[[list[str], dict[str, str]], dict[str, Any]]
 
@@ -33,6 +34,8 @@ def resolve_names(config: dict[str, Any], compose: Compose) -> dict[str, Any]:
         if type(node) is not dict:
             return node
         node = {name: resolve(item, f"{key}.{name}".lstrip(".")) for name, item in node.items()}
+        if (part := NAMES_A_PART.fullmatch(key)) and isinstance(name := node.get("_target_"), str):
+            return node | {"_target_": targets_of(part[1]).get(name) or target_in_file(name)}
         if not NAMES_A_CLASS.fullmatch(key):
             return node
         if node == {"_target_": None}:

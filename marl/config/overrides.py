@@ -15,10 +15,12 @@ from marl.errors import UserError
 
 NAMES_A_CLASS = re.compile(
     r"groups\.[^.]+\.(algo|model|network|critic)"
-    r"|(groups\.[^.]+\.)?(model\.(network|critic)|algo\.optimiser)"
+    r"|(groups\.[^.]+\.)?(model\.(network|critic|body)|algo\.optimiser)"
     r"|(callbacks|losses)\.[^.]+"
 )
 """The keys whose value may be the short name of a class, such as `iddpg` or `nets.py:Speaker`."""
+NAMES_A_PART = re.compile(r"(?:groups\.[^.]+\.)?model\.(speaker|listener)")
+"""The keys whose value stays a short name, such as `gru`, unless it is given keys."""
 
 
 def with_override(config: Mapping[str, Any], key: str, value: Any, replace_objects: bool = False) -> dict[str, Any]:
@@ -30,6 +32,8 @@ def with_override(config: Mapping[str, Any], key: str, value: Any, replace_objec
 
     def changed(node: Any, path: tuple[Any, ...], below: Sequence[Any], value: Any) -> Any:
         if below:
+            if isinstance(node, str) and NAMES_A_PART.fullmatch(".".join(map(str, path))):
+                node = {"_target_": node}
             section = dict(node) if isinstance(node, Mapping) else {}
             section[below[0]] = changed(section.get(below[0]), (*path, below[0]), below[1:], value)
             return section

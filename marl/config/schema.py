@@ -15,7 +15,7 @@ from marl.algorithms.base import Algorithm
 from marl.callback import Callback
 from marl.config import targets
 from marl.config.fine_tuning import with_encoders
-from marl.config.groups import GroupConfig, checked_groups
+from marl.config.groups import GroupConfig, checked_groups, with_model_defaults
 from marl.config.population import PopulationConfig, run_path
 from marl.config.schedules import DEFAULT_FRAMES, checked_schedules, with_final_values
 from marl.config.stack import stacked_variants
@@ -153,15 +153,14 @@ class RunConfig(Settings):
                 found["/".join(filter(None, [name, f"seed_{seed}" if self.seeds else ""]))] = member
         return found
 
-    def has_own_code(self) -> bool:
-        """Whether it names a class or function from outside this package."""
-        return any(not name.startswith("marl.") for name in locating.targets_in(self.to_dict()))
-
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "RunConfig":
         config = with_final_values(config)
         options = {key: value for key, value in config.items() if key != "import_path"}
-        options |= {section: build_section(config, section) for section in _KINDS}
+        options |= {section: build_section(config, section) for section in ("task", "algo", "logger")}
+        if isinstance(model := config.get("model"), Mapping):
+            model = with_model_defaults(model, options["algo"])
+        options["model"] = build_section({**config, "model": model}, "model")
         options |= {name: _section(config, name) for name in _SECTIONS}
         if "steps" not in config["algo"]:
             algo, task = options["algo"], options["task"]

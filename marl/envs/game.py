@@ -70,6 +70,8 @@ class Game(Settings):
     """If groups act in a fixed order, the group at each step of a round. Episodes must end with a round."""
     messages: ClassVar[tuple[str, ...]] = ()
     """The actions that are messages, such as `"speaker.action"`. Interventions mute or shuffle these."""
+    one_shot: ClassVar[bool] = False
+    """Whether the rules end every episode after one step, or one round of `turns`. A run then names idle keys."""
     cooperative: ClassVar[bool] = False
     """Whether all agents work for their mean reward, even where theirs differ. VDN, QMIX and DIAL need that."""
 

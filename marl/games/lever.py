@@ -24,6 +24,7 @@ class Lever(Game):
     other_play: bool = False
     """Whether, outside the test, one player's alike levers are relabelled at random in each episode."""
     max_steps: ClassVar[None] = None  # type: ignore[misc]
+    one_shot = True
 
     def prepare(self, device: torch.device, split: Split) -> None:
         self.relabels = self.other_play and split != "test"

@@ -21,6 +21,7 @@ class Matrix(Game):
     shared: bool = True
     """Whether a cell is one payoff for all. If not, it is a list with a payoff for each player."""
     max_steps: ClassVar[None] = None  # type: ignore[misc]
+    one_shot = True
 
     def validate(self) -> None:
         try:

@@ -19,6 +19,7 @@ class Picking(Game):
     """A subclass writes `layout`, `deal` and `score`."""
 
     max_steps: ClassVar[int] = 1  # type: ignore[misc]
+    one_shot = True
     padded: ClassVar[bool] = False
     """Whether sets may be smaller than `layout` says."""
     ignores_scale: ClassVar[bool] = False

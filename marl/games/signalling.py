@@ -38,6 +38,7 @@ class Signalling(Game, Channel, OnData):
     """In place of the discrete channel: `continuous`, or your own subclass of `marl.Channel`."""
 
     max_steps: ClassVar[int] = 2  # type: ignore[misc]
+    one_shot = True
     turns = ("speaker", "listener")
     messages = ("speaker.action",)
     observes_features: ClassVar[bool] = False

@@ -16,13 +16,9 @@ from torch import nn
 from marl.algorithms.base import Learner, Problem
 from marl.config.choices import choice_for
 from marl.config.compose import compose
-from marl.config.groups import algo_of, model_of
+from marl.config.groups import algo_of, model_of, with_model_defaults
 from marl.config.schema import RunConfig, bare_task, describe_task
 from marl.config.targets import describe
-from marl.games.lever import Lever
-from marl.games.matrix import Matrix
-from marl.games.picking import Picking
-from marl.games.signalling import Signalling
 from marl.nets.critics import Critic
 from marl.nets.encoders import BaseEncoder
 from marl.nets.model_keys import keys_used_by
@@ -86,7 +82,8 @@ def _idle(settings: Any, *built: Any) -> Idle:
 
 
 def _algo_keys(config: RunConfig, policy: Policy, teams: Teams) -> Iterator[_Key]:
-    task, actors = bare_task(config.task), {actor.group.name: actor for actor in policy.actors}
+    one_shot = getattr(bare_task(config.task), "one_shot", False)
+    actors = {actor.group.name: actor for actor in policy.actors}
     idle: dict[str, Idle] = {}
     with_runs_critic = []  # What a group sets for its actor alone leaves its critic with the run's value.
     for learner, groups in teams:
@@ -97,8 +94,8 @@ def _algo_keys(config: RunConfig, policy: Policy, teams: Teams) -> Iterator[_Key
                 actors[group].group,
                 policy.contract,
                 has_memory=any(isinstance(part, BaseEncoder) and part.state_size for part in parts),
-                one_step=isinstance(task, Matrix | Lever | Picking),
-                one_round=isinstance(task, Signalling),
+                one_step=one_shot and not policy.contract.turns,
+                one_round=one_shot and bool(policy.contract.turns),
             )
             idle[group] = _idle(learner.algo, problem)
             if config.group(group).algo.keys() <= {*ACTOR_KEYS} and list(critics.parameters()):
@@ -169,6 +166,9 @@ def _was_chosen(key: _Key, members: Sequence[RunConfig], live: LiveKeys) -> bool
         return False
     algo = {"_target_": describe(key.settings if kind == "algo" else config.algo)["_target_"]}
     tuned = _tuned(choice_for("task", describe_task(config.task)), choice_for("algo", algo)).get(kind) or {}
+    if kind == "model":
+        group = key.section.removeprefix("groups.").removesuffix("model").rstrip(".")
+        tuned = with_model_defaults(tuned, algo_of(config.groups, group, config.algo))
     return key.name not in tuned or any(describe(value) != tuned[key.name] for value in values)
 
 

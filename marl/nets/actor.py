@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from marl.errors import UserError
+from marl.nets.body import Body, InOrderDistribution
 from marl.nets.distributions import (
     CompositeDistribution,
     Head,
@@ -20,16 +21,19 @@ from marl.nets.distributions import (
     make_head,
 )
 from marl.nets.encoders import BaseEncoder, Batch, Encoder, VectorEncoder, activity
-from marl.nets.messages import AutoregressiveDistribution, NextSymbol, context_is_logits, speaker_for
+from marl.nets.messages import AutoregressiveDistribution, NextSymbol, Speaker, context_is_logits, speaker_for
 from marl.nets.models import ModelConfig, TeamModel
-from marl.nets.networks import Network, NetworkEncoder, spec_of
+from marl.nets.networks import Network, NetworkEncoder, noise_input, noise_key, spec_of
 from marl.nets.pointer import ItemEncoder
-from marl.nets.stacking import MLP, Linear, fold, unfold
+from marl.nets.stacking import ACTIVATIONS, MLP, Linear, fold, unfold
 from marl.nets.team import GatedDistribution, TeamEncoder
 from marl.randomness import Random
 from marl.specs.blocks import candidates_of, pooled
 from marl.specs.contract import Action, Group
 from marl.specs.spaces import Data, Key, Space, dotted, unnest
+
+SEEDS = 2**23
+"""How many seeds a uniform float32 can tell apart."""
 
 
 class BaseActor(nn.Module):
@@ -40,12 +44,13 @@ class BaseActor(nn.Module):
         carried: the keys of what `carry` hands from step to step.
         recorded: the keys of the flags `[..., agent]` that it chooses beside its actions.
         talks: whether its agents send each other messages inside the network.
+        in_order: whether its agents choose one after another, each knowing the actions of those before it.
         exploration: the strength of the noise that an off-policy algorithm collects with. It is a tensor, so that a
             compiled rollout follows a schedule.
     """
 
     encoder: BaseEncoder
-    draws = talks = False
+    draws = talks = in_order = False
     carried: tuple[Key, ...] = ()
     recorded: tuple[Key, ...] = ()
 
@@ -83,13 +88,14 @@ class Actor(BaseActor):
     candidate by the dot product of its code with a query, so their order does not matter. A speaker, and an action that
     picks several `items`, have networks of their own, to which the hidden layers give a context.
 
-    The noise has a number for each component of an action, then one for dropping a team's messages and one for a gate.
+    The noise has a number for each component of an action, then one for each entry of `carried`, and one for a gate.
 
     Attributes:
         points: for each action, whether it points at the candidates.
     """
 
     encoder: Encoder | NetworkEncoder
+    body: MLP | Body
 
     def __init__(self, rng: Random, group: Group, model: ModelConfig, style: Style) -> None:
         super().__init__(group, model, style)
@@ -100,10 +106,13 @@ class Actor(BaseActor):
         else:
             self._add_network(rng)
         if isinstance(team := self.encoder, TeamEncoder):
-            self.talks, self._drop_column = group.n_agents > 1, self.noise_size
+            self.talks = group.n_agents > 1
             self.carried = (team.drop_key,) if team.drops else ()
             self.recorded = (team.gate_key,) if team.gated else ()
-            self.noise_size += len(self.carried) + len(self.recorded)
+        if any(isinstance(part, Network | Speaker) and part.draws for part in self.modules()):
+            self.carried = (*self.carried, noise_key(group))
+        self._first_seed_column = self.noise_size
+        self.noise_size += len(self.carried) + len(self.recorded)
 
     def _add_layers(self, rng: Random) -> None:
         group, model = self.group, self.model
@@ -125,11 +134,19 @@ class Actor(BaseActor):
             self._sizes.append(speaker.context_size if speaker else size)
         # Small first outputs make the first policy close to uniform. A context is not yet an output.
         gain = 1.0 if (self.speakers and not context_is_logits(model)) or self.pickers else 0.1
-        self.body = MLP(members, (encoder.n_out, *model.hidden, sum(self._sizes)), model.activation, gain)
+        if model.body is None:
+            self.body = MLP(members, (encoder.n_out, *model.hidden, sum(self._sizes)), model.activation, gain)
+        else:
+            self._add_body(Body(rng.fork("body"), group, model, encoder.n_out, sum(self._sizes)))
         if (candidates := candidates_of(group)) is not None and any(self.points):
             self.candidates = VectorEncoder(members, candidates, model, keep=1)
             # One layer is enough: a second, linear one would only repeat the last layer of the query.
             self.candidate_code = Linear(members, self.candidates.n_out, model.embedding)
+
+    def _add_body(self, body: Body) -> None:
+        self.body, self.in_order = body, body.in_order
+        self.encoder.sees_group |= body.sees_group
+        self.encoder.knows_agent |= "agent" in body.takes
 
     def _encoded(self) -> list[Space]:
         """Return the observations that the encoder needs. A head encodes its candidates or items itself."""
@@ -151,8 +168,8 @@ class Actor(BaseActor):
         examples = {}
         if len(spaces) == 1 and spaces[0].kind == "category" and len(spaces[0].shape) == len(set(spaces[0].sizes)) == 1:
             examples["previous"] = lambda *lead: torch.zeros(*lead, spaces[0].n)
-        specs = {"action": spec_of(spaces)}
-        self.encoder = NetworkEncoder(rng, key, model.network, group, model, (group.name, "memory"), specs, examples)
+        specs, memory_key = {"action": spec_of(spaces)}, (group.name, "memory")
+        self.encoder = NetworkEncoder(rng, key, model.network, group, model, memory_key, specs, examples, may_draw=True)
         self.spreads = nn.ParameterDict()
         """For a network that gives only the mean of a continuous action."""
         gaussian = [space for space in spaces if not space.discrete and self.style == "stochastic"]
@@ -160,27 +177,41 @@ class Actor(BaseActor):
             shape = len(rng), self.encoder.copies, space.components
             self.spreads["_".join(space.key)] = torch.zeros(shape, device=rng.device)
 
+    def next_distribution(self, batch: TensorDictBase) -> CompositeDistribution:
+        if (key := noise_key(self.group)) in self.carried:  # The next step's is not recorded, so it gets other noise.
+            batch = batch.copy().set(("next", *key), batch[key] + SEEDS)
+        return super().next_distribution(batch)
+
     def distribution(self, features: Any, data: Batch) -> CompositeDistribution:
         if isinstance(self.encoder, NetworkEncoder):
             return self._from_outputs(self.encoder.network, features, data)
         features, gate = features if isinstance(self.encoder, TeamEncoder) else (features, None)
-        outputs = self.body(features).split(self._sizes, -1)
+        body = self.body
+        if isinstance(body, Body) and body.in_order:
+            return InOrderDistribution(lambda x: self._heads(body.outputs(features, data, x), data), self.group, data)
+        actions = self._heads(body.outputs(features, data) if isinstance(body, Body) else body(features), data)
+        return actions if gate is None else GatedDistribution(actions, gate)
+
+    def _heads(self, outputs: Tensor, data: Batch) -> CompositeDistribution:
         heads: list[Head] = []
-        parts = zip(self.group.actions, self.points, self._speakers, self._pickers, outputs, strict=True)
+        shares = outputs.split(self._sizes, -1)
+        parts = zip(self.group.actions, self.points, self._speakers, self._pickers, shares, strict=True)
         for action, points, speaker, picker, raw in parts:
             if picker:
                 heads.append(picker(raw, data))
             elif speaker:
-                heads.append(self._spelt(action, functools.partial(speaker.next_symbol, raw), data, speaker.quantises))
+                seeds = noise_input(speaker, self.group, data).get("rng")
+                next_symbol = functools.partial(speaker.next_symbol, raw, seeds)
+                heads.append(self._spelt(action, next_symbol, data, speaker.quantises))
             else:
                 raw = self._match(raw, self.candidates(self._candidates(data))) if points else raw
                 heads.append(make_head(action, unfold(raw, self.encoder.copies), data, self.style))
-        actions = CompositeDistribution(heads)
-        return actions if gate is None else GatedDistribution(actions, gate)
+        return CompositeDistribution(heads)
 
     def carry(self, data: Data, noise: Tensor) -> Data:
-        """Draw a whole number for each receiver, from which follow the messages of its team that it misses."""
-        return {self.carried[0]: (noise[..., self._drop_column, None] * 2**23).floor()}
+        """Draw whole numbers for each agent, which seed the loss of its team's messages and its network's noise."""
+        columns = enumerate(self.carried, self._first_seed_column)
+        return {key: (noise[..., column, None] * SEEDS).floor() for column, key in columns}
 
     def update_normaliser(self, batch: Batch) -> None:
         for picker in filter(None, self._pickers):
@@ -222,7 +253,7 @@ class Actor(BaseActor):
         return fold(data[space.key], self.encoder.copies, len(space.shape))
 
     def _match(self, query: Tensor, candidates: Tensor) -> Tensor:
-        codes = self.body.activation(self.candidate_code.rows(candidates.flatten(1, -2)))
+        codes = ACTIVATIONS[self.model.activation](self.candidate_code.rows(candidates.flatten(1, -2)))
         codes, query = codes.view(*candidates.shape[:-1], -1), query / math.sqrt(query.shape[-1])
         if (block := self.group.block) == 1:
             # On a CPU, a product and a sum beat a batch of tiny matrix products.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from marl.errors import UserError
-from marl.nets.distributions import feature_size, features
+from marl.nets.distributions import action_features, action_size
 from marl.nets.encoders import Batch, Encoder, Observations, activity
 from marl.nets.models import ModelConfig
 from marl.nets.networks import Inputs, NetworkEncoder, spec_of
@@ -31,16 +31,6 @@ Actions = Mapping[str, Tensor]
 """For each group, the features of its actions, `[stack, env, time, agent, feature]`."""
 
 
-def action_features(group: Group, actions: Batch, active: Tensor) -> Tensor:
-    """Encode a group's actions for a critic. An agent whose turn it is not shows zeros."""
-    parts = [features(action.space, actions[action.space.key]) for action in group.actions]
-    return torch.cat(parts, -1) * active.unsqueeze(-1)
-
-
-def action_size(group: Group) -> int:
-    return sum(feature_size(action.space) for action in group.actions)
-
-
 def team_encoder(rng: Random, contract: Contract, model: ModelConfig, name: str) -> Encoder:
     """Build an encoder of the global state, or else of all observations. `name` is that of its memory in a batch."""
     groups = contract.groups
@@ -50,20 +40,28 @@ def team_encoder(rng: Random, contract: Contract, model: ModelConfig, name: str)
 
 
 class Critic(nn.Module):
-    """Gives a value for each agent of a policy's groups.
+    """Gives a value for each agent of a policy's groups, from any observation. The keys of `model` size it.
 
     A central one is one network with an output for each agent, and a local one is a network for each group. The module
     of `model.critic` is built for each group, and is offered what that view allows.
 
     Args:
-        name: tells its memory from other critics'.
+        view: `central` sees the global state, or else all observations. `local` sees each agent's own.
+        with_actions: whether it also sees actions: everyone's, or each agent's own.
+        number: tells a learner's critics apart, if it has several.
     """
 
-    def __init__(self, rng: Random, policy: Policy, view: View, with_actions: bool, name: str = "critic") -> None:
+    def __init__(
+        self, rng: Random, policy: Policy, view: View = "central", with_actions: bool = False, number: int | None = None
+    ) -> None:
         super().__init__()
         if view not in ("central", "local"):
             raise UserError("An algorithm's `critic` must be 'central' or 'local'. Give a module as model.critic.")
         model, seen = policy.critic_model, policy.whole.contract
+        rng, name = (
+            (rng.fork("critic"), "critic") if number is None else (rng.fork("critic", number), f"critic{number}")
+        )
+        self.number, self.with_actions = number, with_actions
         self.groups, self._everyone, self.central = policy.contract.groups, seen.groups, view == "central"
         self._is_joint = self.central and model.critic is None
         self.encoders: list[Any] = []
@@ -89,7 +87,34 @@ class Critic(nn.Module):
     def encode_next(self, batch: TensorDictBase) -> list[Any]:
         return [encoder.encode_next(batch) for encoder in self.encoders]
 
-    def forward(self, encoded: Sequence[Any], actions: Actions | None = None) -> Tensor:
+    def forward(self, batch: TensorDictBase, actions: Batch | None = None, at_next: bool = False) -> Tensor:
+        """Return the values `[..., agent]` at each step of a batch or, with `at_next`, at the step after it.
+
+        Args:
+            actions: under their keys in a batch, so the batch itself gives those that were taken. A group that is left
+                out shows zeros, like an agent who waits.
+        """
+        if self.with_actions == (actions is None):
+            raise UserError("A critic takes actions if it was built with with_actions=True, and only then.")
+        if batch.ndim == 2:
+            if isinstance(actions, TensorDictBase):
+                actions = actions.unsqueeze(0)
+            elif actions is not None:
+                actions = {key: x.unsqueeze(0) for key, x in actions.items()}
+            return self(batch.unsqueeze(0), actions, at_next).squeeze(0)
+        if actions is None:
+            return self.value(self.encode_next(batch) if at_next else self.encode(batch))
+        steps, features = batch["next"] if at_next else batch, {}
+        for group in self._everyone:
+            active = steps[group.name, "active"]
+            if actions.get(group.actions[0].space.key) is None:
+                features[group.name] = torch.zeros(*active.shape, action_size(group), device=active.device)
+            else:
+                features[group.name] = action_features(group, actions, active)
+        return self.value(self.encode_next(batch) if at_next else self.encode(batch), features)
+
+    def value(self, encoded: Sequence[Any], actions: Actions | None = None) -> Tensor:
+        """Value what `encode` or `encode_next` gave."""
         if not self._is_joint:
             taken = [None if actions is None else actions[group.name] for group in self.groups]
             return torch.cat([self._value(i, encoded[i], actions, x) for i, x in enumerate(taken)], -1)

@@ -45,6 +45,16 @@ def features(space: Space, value: Tensor) -> Tensor:
     return unit.reshape(*value.shape[: value.ndim - len(space.shape)], space.components)
 
 
+def action_features(group: Group, actions: Batch, active: Tensor) -> Tensor:
+    """Encode all of a group's actions side by side, `[..., agent, feature]`. An agent who waits shows zeros."""
+    parts = [features(action.space, actions[action.space.key]) for action in group.actions]
+    return torch.cat(parts, -1) * active.unsqueeze(-1)
+
+
+def action_size(group: Group) -> int:
+    return sum(feature_size(action.space) for action in group.actions)
+
+
 def _wide_bounds(space: Space, device: torch.device) -> tuple[Tensor, ...]:
     """In at least 32 bits. In 16, the distance between them may overflow or vanish."""
     return tuple(bound.to(torch.promote_types(space.dtype, torch.float32)) for bound in space.finite_bounds(device))

@@ -15,16 +15,19 @@ from marl.nets.modules import PROBE_ROWS, Stacked, require_constructor
 from marl.nets.stacking import fold, unfold
 from marl.randomness import Random
 from marl.settings import parameters_of
-from marl.specs.spaces import EOS, Space, one_hot
+from marl.specs.spaces import EOS, Space, dotted, one_hot
 
 NextSymbol = Callable[[Tensor, Any, int], tuple[Any, ...]]
 """From the last symbol `[stack, ..., agent, value]`, a carry and the position, to the next logits and the carry."""
 
 
-def symbol_inputs(module: nn.Module, previous: Tensor, carry: Any, position: int) -> dict[str, Any]:
-    """The keyword arguments that a symbol-by-symbol module takes."""
+def symbol_inputs(
+    module: nn.Module, previous: Tensor, carry: Any, position: int, rng: Random | None = None
+) -> dict[str, Any]:
+    """Return the keyword arguments that a symbol-by-symbol module takes. Each position has noise of its own."""
     offered = {"previous": previous, "carry": carry, "position": position}
-    return {name: offered[name] for name in _symbol_arguments(type(module).forward)}
+    taken = {name: offered[name] for name in _symbol_arguments(type(module).forward)}
+    return taken if rng is None else taken | {"rng": rng.fork("symbol", position)}
 
 
 @functools.cache
@@ -49,12 +52,14 @@ class Speaker(Stacked):
 
     Attributes:
         quantises: whether the module returns a one-hot symbol in place of logits, and a loss for each row.
+        draws: whether the module takes `rng`.
     """
 
     def __init__(self, rng: Random, space: Space, model: ModelConfig, copies: int) -> None:
         def example(module: nn.Module) -> tuple[Tensor, dict[str, Any]]:
             context = Random.from_seeds(range(PROBE_ROWS)).normal(getattr(module, "context_size", model.message_size))
-            return context, symbol_inputs(module, torch.zeros(PROBE_ROWS, space.n), None, 0)
+            noise = Random.from_seeds(range(PROBE_ROWS)) if "rng" in parameters_of(module.forward) else None
+            return context, symbol_inputs(module, torch.zeros(PROBE_ROWS, space.n), None, 0, noise)
 
         offered = {"action": space.spec(), "size": model.message_size, "activation": model.activation}
         require_constructor("model.speaker", model.part("speaker"), offered)
@@ -64,14 +69,23 @@ class Speaker(Stacked):
         self._copies = copies
         self.context_size = getattr(self.module, "context_size", model.message_size)
         self.quantises = bool(getattr(self.module, "quantises", False))
+        self.draws, self._label = "rng" in parameters_of(self.module.forward), dotted(space.key[1:])
         if "previous" not in _symbol_arguments(type(self.module).forward):
             raise UserError(f"As model.speaker, {self.label} needs forward(self, context, previous, carry).")
 
-    def next_symbol(self, context: Tensor, previous: Tensor, carry: Any, position: int) -> tuple[Any, ...]:
-        """A `NextSymbol`, given the context `[member, ..., feature]`. If it quantises, it also returns its loss."""
+    def next_symbol(
+        self, context: Tensor, seeds: Tensor | None, previous: Tensor, carry: Any, position: int
+    ) -> tuple[Any, ...]:
+        """Return the next logits and the carry and, if it quantises, its loss.
+
+        Args:
+            context: `[member, ..., feature]`.
+            seeds: `[stack, ..., agent]`, if it draws.
+        """
+        rng = None if seeds is None else Random(fold(seeds, self._copies, 0).flatten(1), self._label)
         previous = fold(previous, self._copies)
         rows = previous.flatten(1, -2)
-        result = self(context.flatten(1, -2), **symbol_inputs(self.module, rows, carry, position))
+        result = self(context.flatten(1, -2), **symbol_inputs(self.module, rows, carry, position, rng))
         if self.quantises and not (isinstance(result, tuple) and len(result) == 3):
             raise UserError(f"{self.label} quantises, so it must return (one-hot symbol, carry, loss of each row).")
         logits, carry = logits_and_carry(self.label, result[:2] if self.quantises else result, rows)

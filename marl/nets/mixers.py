@@ -1,4 +1,4 @@
-"""From the agents' values `[..., agent]` to the team's `[..., 1]`. Calling a mixer gives the weights to `mix` with."""
+"""From the agents' values `[..., agent]` to the team's `[..., 1]`."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,40 +7,32 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from marl.nets.critics import team_encoder
-from marl.nets.encoders import Encoder
-from marl.nets.models import ModelConfig
+from marl.nets.policy import Policy
 from marl.nets.stacking import MLP
 from marl.randomness import Random
-from marl.specs.contract import Contract
 
 PACE = 0.05
 """Scales what the hypernetworks add to the weights of a plain sum."""
 
 
 class SumMixer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.encoders: list[Encoder] = []
+    """VDN's."""
 
-    def forward(self, batch: TensorDictBase, at_next: bool = False) -> Tensor:
-        return batch["is_init"][..., :0].float()
-
-    @staticmethod
-    def mix(values: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, batch: TensorDictBase, values: Tensor, at_next: bool = False) -> Tensor:
         return values.sum(-1, keepdim=True)
 
 
 class MonotonicMixer(SumMixer):
-    """QMIX's: two layers with non-negative weights. Each weight matrix and bias comes from its own hypernetwork.
+    """QMIX's mixer: two layers with non-negative weights, which hypernetworks make from the global state.
 
     Unlike the paper's, it starts close to a sum and leaves that slowly. A mixer that outruns the agents gives no weight
     to the states in which their first guess is wrong. They then get no gradient there, and never learn to signal.
     """
 
-    def __init__(self, rng: Random, contract: Contract, model: ModelConfig, size: int) -> None:
+    def __init__(self, rng: Random, policy: Policy, size: int = 32) -> None:
         super().__init__()
-        self.encoder = team_encoder(rng, contract, model, "mixer")
-        self.encoders, self.size = [self.encoder], size
+        contract, model = policy.contract, policy.critic_model
+        self.encoder, self.size = team_encoder(rng.fork("mixer"), contract, model, "mixer"), size
 
         def hypernetwork(*sizes: int) -> MLP:
             return MLP(self.encoder.rng, (self.encoder.n_out, *sizes), model.activation, last_gain=0.3)
@@ -53,8 +45,12 @@ class MonotonicMixer(SumMixer):
         self.second_weights = hypernetwork(*hidden, self.size)
         self.state_value = hypernetwork(self.size, 1)
 
-    def forward(self, batch: TensorDictBase, at_next: bool = False) -> Tensor:
-        return self.weights((self.encoder.encode_next if at_next else self.encoder)(batch).squeeze(-2))
+    def forward(self, batch: TensorDictBase, values: Tensor, at_next: bool = False) -> Tensor:
+        """Mix the agents' values at each step of a batch or, with `at_next`, at the step after it, into `[..., 1]`."""
+        if batch.ndim == 2:
+            return self(batch.unsqueeze(0), values.unsqueeze(0), at_next).squeeze(0)
+        state = self.encoder.encode_next(batch) if at_next else self.encoder(batch)
+        return self.mix(values, self.weights(state.squeeze(-2)))
 
     def weights(self, state: Tensor) -> Tensor:
         first, bias = 1 + PACE * self.first_weights(state), PACE * self.first_bias(state)

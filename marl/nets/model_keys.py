@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from marl.nets.actor import Actor, BaseActor
+from marl.nets.body import Body
 from marl.nets.encoders import CustomEncoder, Encoder, ImageEncoder, MessageEncoder, SetEncoder, VectorEncoder
 from marl.nets.layers import TransformerLayer
 from marl.nets.messages import Speaker
@@ -30,7 +31,7 @@ def keys_used_by(model: ModelConfig, networks: Sequence[nn.Module]) -> set[str]:
     points = has(Actor, lambda actor: any(actor.points))
     has_hidden_layer = has(MLP, lambda mlp: mlp.hidden) or has(TransformerLayer)
     used = {
-        "hidden": has_layers or (has(Encoder) and model.critic_hidden is None),
+        "hidden": (has_layers and not has(Body)) or (has(Encoder) and not has_layers and model.critic_hidden is None),
         "critic_hidden": has(Encoder) and not has_layers,
         "activation": has_hidden_layer or points or messages_take("activation"),
         "embedding": has((ItemEncoder, SetEncoder, ImageEncoder)) or points,
@@ -45,4 +46,5 @@ def keys_used_by(model: ModelConfig, networks: Sequence[nn.Module]) -> set[str]:
         "memory_size": has(Encoder, lambda encoder: encoder.state_size) or has(TeamEncoder),
         "recurrent": has(TeamEncoder, lambda encoder: encoder.group.memory),
     }
-    return {key for key, acts in used.items() if acts}
+    of_bodies = {key for part in parts if isinstance(part, Body) for key in parameters_of(type(part.module))}
+    return {key for key, acts in used.items() if acts or key in of_bodies}

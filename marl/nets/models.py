@@ -28,7 +28,7 @@ class ModelConfig(Settings):
     """The width of the code for a candidate, an entity, an item or an image."""
     attention_layers: Annotated[int, Field(ge=1, le=32)] = 2
     """Of the encoder of items that are picked from."""
-    speaker: Architecture | Literal["vq"] | Class = "mlp"
+    speaker: Architecture | Literal["vq", "vq_vib"] | Class = "mlp"
     """What spells the messages of a channel: one of ours, or your own `nn.Module` class."""
     listener: Architecture | Class = "mlp"
     """What reads them."""
@@ -42,6 +42,8 @@ class ModelConfig(Settings):
     """Whether real-valued observations are standardised by running statistics, saved with the policy."""
     encoder: Any = None
     """Your own `nn.Module` class for observations; in config, a node with `_target_`."""
+    body: Any = None
+    """Likewise for an actor's hidden layers, between its encoders and its heads."""
     network: Any = None
     """Likewise for the whole actor."""
     critic: Any = None

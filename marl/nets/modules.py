@@ -264,7 +264,8 @@ class Stacked(nn.Module):
         if not all(map(alike, whole, again)):
             raise UserError(
                 f"{self.label} gives another result at each call, so the policy that acts would differ from the one "
-                "that learns. Remove dropout, sampling and counters from its forward: marl samples the actions."
+                "that learns. Remove dropout and counters from its forward, and draw any noise from an "
+                "argument `rng` of it."
             )
         if not all(alike(x, torch.cat(parts, 1)) for x, *parts in zip(whole, *halves, strict=True)):
             raise UserError(

@@ -24,10 +24,27 @@ from marl.specs.blocks import pooled, pooled_observations
 from marl.specs.contract import Group
 from marl.specs.spaces import Data, Key, Space, dotted
 
-_NAMED = ("state", "action", "actions", "previous")
+_NAMED = ("state", "action", "actions", "previous", "previous_action", "rng")
 """Inputs that only some networks can get. A first argument of such a name is not taken for the observation."""
 Inputs = dict[str, Any]
 """By the names of `forward`'s arguments: tensors `[stack, ..., agent, ...]`, or dicts of them."""
+
+
+def noise_key(group: Group) -> Key:
+    """Return where a batch records the number `[..., agent, 1]` that seeds the `rng` of a group's network at a step."""
+    return (group.name, "noise_seed")
+
+
+def noise_input(module: Any, group: Group, data: Batch) -> Inputs:
+    """Return the seeds `[stack, ..., agent]` as the input `rng`, if the module draws."""
+    if not module.draws:
+        return {}
+    if (seeds := data.get(noise_key(group), None)) is None:
+        raise UserError(
+            f"{module.label} takes `rng`, and there is no noise to give it here. Such a network cannot be exported; "
+            "play it with the policy from marl.load."
+        )
+    return {"rng": seeds.squeeze(-1).long()}
 
 
 def spec_of(spaces: Sequence[Space], skip: int = 2) -> Any:
@@ -44,9 +61,11 @@ class Network(Stacked):
         key: the config key that names it, for messages.
         specs: what its `__init__` may take.
         examples: for each input that it may take, a function from leading dimensions to such an input.
+        may_draw: whether it may also take `rng`.
 
     Attributes:
         takes: the names of the inputs that it does take.
+        draws: whether `rng` is among them.
         sees_group: whether a row is the whole group, not one agent.
         state_size: how many numbers of memory a batch holds for each agent.
     """
@@ -60,9 +79,12 @@ class Network(Stacked):
         model: ModelConfig,
         specs: Mapping[str, Any],
         examples: Mapping[str, Callable[..., Any]],
+        may_draw: bool = False,
     ) -> None:
         n = group.n_agents
         examples = {**examples, "active": _everyone, "agent": functools.partial(_some_agents, n)}
+        if may_draw:
+            examples["rng"] = lambda rows, *_: Random.from_seeds(range(rows))
 
         def example(module: nn.Module) -> tuple[Any, Inputs]:
             names = _input_names(module, [*examples, "memory", "carry", "position"])
@@ -82,7 +104,7 @@ class Network(Stacked):
         super().__init__(rng.split(copies), build, {**specs, "n_agents": n}, example, adapt=adapt)
         self.copies, self.n_agents = copies, n
         self.takes = _input_names(self.module, [*examples, "memory", "carry", "position"])
-        self.sees_group, self.state_size = "active" in self.takes, 0
+        self.sees_group, self.draws, self.state_size = "active" in self.takes, "rng" in self.takes, 0
         if self.sees_group and copies > 1:
             raise UserError(
                 f"{self.label} takes `active`, so it is one network for all of '{group.name}', but these agents must "
@@ -112,7 +134,7 @@ class Network(Stacked):
     def next_symbol(self, rows: Inputs, active: Tensor, previous: Tensor, carry: Any, position: int) -> Any:
         """Return the logits of a message's next symbol and the carry. `rows` are from `to_rows`."""
         last = self._rows(previous, active)
-        result = self(None, **rows | symbol_inputs(self.module, last, carry, position))
+        result = self(None, **rows | symbol_inputs(self.module, last, carry, position, rows.get("rng")))
         logits, carry = logits_and_carry(self.label, result, last)
         return self.from_rows(logits, active), carry
 
@@ -139,9 +161,12 @@ class Network(Stacked):
         inputs = inputs | {"active": active}
         if "agent" in self.takes:
             inputs["agent"] = torch.arange(self.n_agents, device=active.device).expand(active.shape)
-        return {
+        rows = {
             self.takes[k]: tree_map(lambda x: self._rows(x, active), x) for k, x in inputs.items() if k in self.takes
         }
+        if self.draws:  # A row that is a whole group has its first agent's seed.
+            rows["rng"] = Random(rows["rng"][..., 0] if self.sees_group else rows["rng"], "network")
+        return rows
 
     def from_rows(self, x: Any, active: Tensor) -> Tensor:
         """The inverse of `to_rows` for one tensor."""
@@ -211,7 +236,7 @@ class NetworkEncoder(BaseEncoder):
 
     Args:
         key: the config key that names the module, which is `build`.
-        specs, examples: as for `Network`, but for the observation, which is added here.
+        specs, examples, may_draw: as for `Network`, but for the observation, which is added here.
     """
 
     group: Group
@@ -226,16 +251,18 @@ class NetworkEncoder(BaseEncoder):
         memory_key: Key,
         specs: Mapping[str, Any],
         examples: Mapping[str, Callable[..., Any]],
+        may_draw: bool = False,
     ) -> None:
         observations = Observations(rng, pooled(group).observations, model, copies=copies_of(group, model))
         specs = {"observation": spec_of(observations.spaces), **specs}
-        network = Network(rng, key, build, group, model, specs, {"observation": observations.example, **examples})
+        examples = {"observation": observations.example, **examples}
+        network = Network(rng, key, build, group, model, specs, examples, may_draw)
         super().__init__(memory_key, group, network.copies, network.state_size)
         self.network, self.observations = network, observations
         self.knows_agent, self.sees_group = "agent" in network.takes, network.sees_group
 
     def inputs(self, batch: Batch) -> Inputs:
-        return {"observation": self.observations(*self._observed(batch))}
+        return {"observation": self.observations(*self._observed(batch))} | noise_input(self.network, self.group, batch)
 
     def step(self, data: Batch) -> tuple[Any, Tensor | None]:
         inputs = self.inputs(data)

@@ -99,7 +99,7 @@ class Stacker:
                 if "randomness error mode" in str(error):
                     raise UserError(
                         f"{self.label} draws from torch's generator, so its result for one seed or agent would depend "
-                        "on the others. Remove that, and dropout: marl samples the actions."
+                        "on the others. Remove dropout. An actor can draw noise from an argument `rng` of its forward."
                     ) from None
                 cause = str(error).partition("\n")[0].partition(". ")[0][:160]
         rows = [one(*shares) for shares in zip(*(x.unbind() for x in tensors), strict=True)]

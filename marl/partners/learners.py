@@ -48,6 +48,12 @@ def make_policy(
     for team in teams_of({name: [algos[name]] for name in algos}, models, [algo]):
         team.require_trainable(contract, algos, actors)
     actors |= {g.name: Actor(rng.fork("actor", g.name), g, models[g.name], algos[g.name].style) for g in learners}
+    for name, algo_of_group in algos.items():
+        if actors[name].in_order and not _is_policy_gradient(algo_of_group):
+            raise UserError(
+                f"The agents of '{name}' choose one after another, which {type(algo_of_group).__name__} cannot train. "
+                "Use algo=mat or mappo, or set model.body=null."
+            )
     shares = {name: group.same_as for name, group in groups.items() if group.same_as}
     originals = [name for name in models if name not in shares]
     for name, other in shares.items():
@@ -61,7 +67,7 @@ def _require_team(contract: Contract, models: Mapping[str, ModelConfig], algos: 
     """Refuse a `TeamModel` whose agents would have nobody to talk to, or could not learn to."""
     teams = {name: model for name, model in models.items() if isinstance(model, TeamModel) and model.network is None}
     for name, model in teams.items():
-        if isinstance(algos[name], OffPolicy) or algos[name].needs_all_groups:
+        if not _is_policy_gradient(algos[name]):
             raise UserError(
                 f"{type(algos[name]).__name__} cannot train {type(model).__name__}, which needs an on-policy policy "
                 "gradient. Use algo=mappo, ippo or reinforce."
@@ -71,6 +77,10 @@ def _require_team(contract: Contract, models: Mapping[str, ModelConfig], algos: 
                 f"{type(model).__name__} passes messages among the agents of one group, and '{name}' has only one. "
                 "Use model=mlp or gru. For messages between groups, add a channel with channel.vocab_size=N."
             )
+
+
+def _is_policy_gradient(algo: Algorithm) -> bool:
+    return algo.style == "stochastic" and not isinstance(algo, OffPolicy) and not algo.needs_all_groups
 
 
 def _share_weights(actor: BaseActor, other: BaseActor) -> None:

@@ -31,7 +31,7 @@ def require_effect(members: Sequence[RunConfig], live: LiveKeys, policy: Policy)
 def _keys_of_built_in_networks(config: RunConfig, group: str, model: ModelConfig) -> list[str]:
     """Return the keys that were set for a group's actor, and that only a built-in actor follows."""
     keys = [f"model.{key}" for key in ("speaker", "listener") if getattr(model, key) != "mlp"]
-    keys += [f"model.{key}" for key in ("encoder", "agent_id") if getattr(model, key)]
+    keys += [f"model.{key}" for key in ("encoder", "body", "agent_id") if getattr(model, key)]
     if isinstance(model, GRU | TeamModel):
         keys.append(f"model={type(model).__name__.lower()}")
     sizes = ("hidden", "activation", "embedding", "message_size")

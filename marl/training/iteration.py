@@ -38,7 +38,7 @@ class Iteration:
     """
 
     def __init__(self, trainer: "Trainer", rng: Random, in_place: bool) -> None:
-        self._trainer, self._own_code = trainer, trainer.config.has_own_code()
+        self._trainer, self._seed = trainer, rng.fork("globals").seeds()[0]
         self._keys = torch.stack([rng.fork(name).keys for name in ("collect", "update")])
         self._keys_by_frames: dict[int, Tensor] = {}
         compiler = trainer.compiler if in_place else None
@@ -98,7 +98,7 @@ class Iteration:
                 self._as_played = as_played
                 for updater in trainer.updaters:
                     updater.expect_batches(as_played)
-            with self._globals_seeded(updating):
+            with self._globals_seeded():
                 for updater in trainer.updaters:
                     updater.learner.check(shown)
                     updater.begin(updating, trainer.frames)
@@ -117,7 +117,7 @@ class Iteration:
             rollout.begin(collecting)
             for updater in trainer.updaters:
                 updater.begin(updating, trainer.frames)
-            with self._globals_seeded(updating):
+            with self._globals_seeded():
                 if acting not in self.graphs:
                     self.graphs[acting] = self._record(rollout, acting)
                 (values,) = self.graphs[acting].replay()
@@ -163,10 +163,10 @@ class Iteration:
             tables.append(Table((KERNEL_FAULT,), faults.float().expand(1, len(batch))))
         return Table.joined(tables)
 
-    def _globals_seeded(self, rng: Random) -> contextlib.AbstractContextManager[None]:
-        """A user's learner may draw from the global generators, unless all of it is compiled and was seen not to."""
+    def _globals_seeded(self) -> contextlib.AbstractContextManager[None]:
+        """A learner may draw from the global generators, unless all of it is compiled and was seen not to."""
         trainer, compiler = self._trainer, self._trainer.compiler
         traced = trainer.updates and all(updater.is_all_parts for updater in trainer.updaters)
         if compiler and traced and not compiler.eager and not any(part.draws for part in compiler.parts):
             return contextlib.nullcontext()
-        return global_seed(rng.fork("globals").seeds()[0], rng.device) if self._own_code else contextlib.nullcontext()
+        return global_seed((self._seed + trainer.frames) % 2**31, self._keys.device)

@@ -4,8 +4,7 @@ The default is Adam (Kingma and Ba 2015), written here because `torch.optim.Adam
 tensor, which holds many seeds. An optimiser of `torch.optim` is made once for each seed and unshared agent.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +13,23 @@ from torch import Tensor, nn
 from marl.algorithms.base import Algorithm
 from marl.errors import UserError
 from marl.nets.actor import BaseActor
-from marl.nets.critics import Critic
 from marl.nets.modules import Stacked, members_in, name_of
 from marl.nets.stacking import PER_SEED
 from marl.settings import parameters_of
+from marl.training.clipping import clip_factor, clipping_apart
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
 
 
 class _Adam:
-    """Of one network. Its gradients and moments lie side by side, `[stack, weight]`, and change in place."""
+    """Of one network. Its gradients and moments lie side by side, `[stack, weight]`, and change in place.
+
+    Attributes:
+        owners: if the agents take turns, the index of the agent whom each of those weights belongs to.
+    """
+
+    owners: Tensor | None = None
 
     def __init__(self, name: str, network: nn.Module, algos: Sequence[Algorithm], device: torch.device) -> None:
         self.parameters = [p for p in network.parameters() if p.requires_grad]
@@ -34,7 +39,7 @@ class _Adam:
         self.scheduled = isinstance(rates[0], Tensor)
         self.rate, self.limit = (_column(values, device) for values in (rates, [algo.max_grad_norm for algo in algos]))
         self.scale = torch.ones(self.stack, 1, device=device)
-        self.clip_apart = _clipping_apart(network, self.parameters, self.stack) if self.algo.independent else None
+        self.clip_apart = clipping_apart(network, self.parameters, self.stack) if self.algo.independent else None
         stacked = (part for part in network.modules() if isinstance(part, Stacked))
         self.factors = {weight: factor for part in stacked for weight, factor in part.lr_factors().items()}
         self.gradient = self.scale.new_zeros(self.stack, sum(self.sizes))
@@ -47,11 +52,14 @@ class _Adam:
     def anneal(self, frames: int, running: Tensor) -> None:
         torch.mul(running, 1.0 if self.scheduled else self.algo.lr_scale(frames), out=self.scale)
 
-    def step(self, gradient: Tensor, mean_share: Tensor, square_share: Tensor) -> None:
-        mean, square = self.moments.values()
-        mean.lerp_(gradient, 1 - BETAS[0])
-        square.lerp_(gradient.square(), 1 - BETAS[1])
+    def step(self, gradient: Tensor, shares: Sequence[Tensor], moving: Tensor | None) -> None:
+        """`shares` are Adam's two corrections of bias. Only the weights where `moving` is true change, if given."""
+        (mean, square), (mean_share, square_share) = self.moments.values(), shares
+        mean.lerp_(gradient, 1 - BETAS[0] if moving is None else (1 - BETAS[0]) * moving)
+        square.lerp_(gradient.square(), 1 - BETAS[1] if moving is None else (1 - BETAS[1]) * moving)
         move = mean * (self.rate * (self.scale / mean_share)) / ((square / square_share).sqrt() + EPSILON)
+        if moving is not None:
+            move = torch.where(moving, move, 0)
         weights: list[Tensor] = list(self.parameters)
         moves = [
             (share * self.factors[weight] if weight in self.factors else share).reshape(weight.shape)
@@ -125,11 +133,12 @@ class _FromTorch(_Adam):
             for group in optimiser.param_groups:
                 group["lr"] = rate * group.get("lr_factor", 1.0)
 
-    def step(self, gradient: Tensor, mean_share: Tensor, square_share: Tensor) -> None:
-        for optimiser, by_weight, row in zip(self.optimisers, self.views, gradient, strict=True):
-            views = [x for xs in by_weight.values() for x in xs]
-            for view, part in zip(views, row.split([x.numel() for x in views]), strict=True):
-                view.grad = part.view_as(view)
+    def step(self, gradient: Tensor, shares: Sequence[Tensor], moving: Tensor | None) -> None:
+        for seed, (optimiser, by_weight) in enumerate(zip(self.optimisers, self.views, strict=True)):
+            views, start = [x for xs in by_weight.values() for x in xs], 0
+            for view, part in zip(views, gradient[seed].split([x.numel() for x in views]), strict=True):
+                view.grad = part.view_as(view) if moving is None or moving[seed, start] else None
+                start += view.numel()
             optimiser.step()
 
     def reset_momentum(self, weights: set[nn.Parameter], seed: int, copy: int, copies: int) -> None:
@@ -152,10 +161,12 @@ class Optimiser:
         algos: the settings of each seed of the stack.
         apart: other settings, for some of the networks. An actor among them is still clipped together with `actor`,
             unless it has a limit of its own or the algorithm's learners are independent.
+        taking_turns: the actors whose agents take turns, in the order of the mask `stepping`.
 
     Attributes:
         gradients: of each network, `[stack, weight]`, before clipping.
         traceable: whether a step can be compiled.
+        stepping: if the agents take turns, whose weights the next step changes, `[stack, agent]`.
     """
 
     def __init__(
@@ -164,6 +175,7 @@ class Optimiser:
         algos: Sequence[Algorithm],
         device: torch.device,
         apart: Mapping[str, Sequence[Algorithm]] | None = None,
+        taking_turns: Sequence[BaseActor] = (),
     ) -> None:
         self._parts: dict[str, _Adam] = {}
         self._clipped: dict[str, list[str]] = {}
@@ -180,6 +192,14 @@ class Optimiser:
         self.traceable = not any(isinstance(part, _FromTorch) for part in self._parts.values())
         self.steps = torch.zeros((), dtype=torch.int64, device=device)
         self._running = torch.ones(len(algos), 1, device=device)
+        self.stepping: Tensor | None = None
+        if taking_turns:
+            owners = _owners(taking_turns, len(algos))
+            for part in (part for name, part in self._parts.items() if name.startswith("actor")):
+                part.owners = torch.cat([owners[weight] for weight in part.parameters]).to(device)
+            n_agents = sum(actor.group.n_agents for actor in taking_turns)
+            self.stepping = torch.ones(len(algos), n_agents, dtype=torch.bool, device=device)
+            self._steps_of_agents = torch.zeros_like(self.stepping, dtype=torch.int64)
 
     def anneal(self, frames: int) -> None:
         for part in self._parts.values():
@@ -212,7 +232,16 @@ class Optimiser:
     def step(self) -> dict[str, Tensor]:
         """Apply `gradients`. Returns the norm of each network's before clipping."""
         self.steps += 1
-        shares, norms = [1 - beta**self.steps for beta in BETAS], {}
+        shares = dict.fromkeys(self._parts, tuple(1 - beta**self.steps for beta in BETAS))
+        moving, norms = {}, {}
+        if self.stepping is not None:
+            self._steps_of_agents += self.stepping
+            of_agents = [1 - beta ** self._steps_of_agents.clamp_min(1) for beta in BETAS]
+            for name, part in self._parts.items():
+                if part.owners is not None:
+                    moving[name] = self.stepping.index_select(1, part.owners)
+                    shares[name] = tuple(share.index_select(1, part.owners) for share in of_agents)
+                    part.gradient.mul_(moving[name])
         for label, names in self._clipped.items():
             each = [self._parts[name].gradient.norm(dim=1) for name in names]
             norms[f"grad_norm_{label}"] = norm = each[0] if len(each) == 1 else torch.stack(each).norm(dim=0)
@@ -221,8 +250,8 @@ class Optimiser:
                 if part.clip_apart:
                     gradient = part.clip_apart(gradient, part.limit)
                 else:
-                    gradient = gradient * _clip_factor((alone if part.algo.independent else norm)[:, None], part.limit)
-                part.step(gradient, *shares)
+                    gradient = gradient * clip_factor((alone if part.algo.independent else norm)[:, None], part.limit)
+                part.step(gradient, shares[name], moving.get(name))
         return norms
 
     def reset_momentum(self, actor: nn.Module, seed: int, copy: int, copies: int) -> None:
@@ -231,12 +260,31 @@ class Optimiser:
             part.reset_momentum(set(actor.parameters()), seed, copy, copies)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "moments": {name: part.state_dict() for name, part in self._parts.items()}}
+        state = {"steps": self.steps, "moments": {name: part.state_dict() for name, part in self._parts.items()}}
+        return state if self.stepping is None else state | {"steps_of_agents": self._steps_of_agents}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps.copy_(state["steps"])
+        if self.stepping is not None:
+            self._steps_of_agents.copy_(state["steps_of_agents"])
         for name, part in self._parts.items():
             part.load_state_dict(state["moments"][name])
+
+
+def _owners(actors: Sequence[BaseActor], stack: int) -> dict[nn.Parameter, Tensor]:
+    """Return for each weight of the actors which agent each of one seed's numbers in it belongs to."""
+    owners: dict[nn.Parameter, Tensor] = {}
+    first = 0
+    for actor in actors:
+        name, n, weights = actor.group.name, actor.group.n_agents, [] if actor.frozen else list(actor.parameters())
+        if weights and (actor.encoder.copies < n or weights[0] in owners):
+            raise UserError(
+                f"This algorithm steps one agent at a time, so the agents of '{name}' need weights of their own. Set "
+                "model.share_parameters=false, and leave groups.NAME.same_as out."
+            )
+        owners |= {x: torch.arange(first, first + n).repeat_interleave(x.numel() // stack // n) for x in weights}
+        first += n
+    return owners
 
 
 def _column(values: Sequence[Any], device: torch.device) -> Tensor:
@@ -251,52 +299,3 @@ def _same(first: Any, second: Any) -> bool:
 def _plain(weight: Tensor) -> Tensor:
     """Drop the member dimension of a `Linear`, so that an optimiser sees a matrix."""
     return weight[0] if weight.ndim == 3 and len(weight) == 1 else weight
-
-
-def _clip_factor(norm: Tensor, limit: Tensor) -> Tensor:
-    # A NaN stays in the weights that it came from, which tells the group at fault.
-    return (limit / (norm + 1e-12)).clamp_max(1).nan_to_num()
-
-
-def _clipping_apart(
-    network: nn.Module, weights: Sequence[nn.Parameter], stack: int
-) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """Return a function that clips the gradient `[stack, weight]` of each learner in `network`, if it has several.
-
-    One independent learner's large gradient must not shrink another's.
-    """
-    owners = {weight: (group, copies) for group, copies, part in _learners(network) for weight in part}
-    pieces: list[tuple[int, int, int]] = []
-    for (group, copies), run in itertools.groupby(weights, lambda weight: owners.get(weight, (-1, 1))):
-        sizes = [weight.numel() // stack for weight in run]
-        # Unshared agents lie side by side within each weight.
-        pieces += [(group, copies, size) for size in (sizes if copies > 1 else [sum(sizes)])]
-    if len(pieces) == 1 and pieces[0][1] == 1:
-        return None
-
-    def clip(gradient: Tensor, limit: Tensor) -> Tensor:
-        shares = zip(pieces, gradient.split([size for _, _, size in pieces], 1), strict=True)
-        parts = [(group, x.unflatten(1, (copies, -1))) for (group, copies, _), x in shares]
-        factors = {
-            group: _clip_factor(torch.cat([x for owner, x in parts if owner == group], 2).norm(dim=2), limit)
-            for group in dict.fromkeys(group for group, _ in parts)
-        }
-        return torch.cat([(x * factors[group].unsqueeze(2)).flatten(1) for group, x in parts], 1)
-
-    return clip
-
-
-def _learners(module: nn.Module) -> Iterator[tuple[int, int, list[nn.Parameter]]]:
-    """Yield a group's index, its number of unshared agents, and some of its weights."""
-    if isinstance(module, nn.ParameterList):  # SAC's entropy weights.
-        yield from ((i, 1, [weight]) for i, weight in enumerate(module))
-    elif isinstance(module, Critic):
-        for i, encoder in enumerate(() if module.central else module.encoders):
-            parts = [encoder, *module.bodies[i : i + 1]]
-            yield i, encoder.copies, [weight for part in parts for weight in part.parameters()]
-    else:
-        for i, child in enumerate(module.children()):
-            if isinstance(child, BaseActor):
-                yield i, child.encoder.copies, list(child.parameters())
-            else:
-                yield from _learners(child)

@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from marl.algorithms.auxiliary import StackedLoss
-from marl.algorithms.base import Learner
+from marl.algorithms.base import STEPPING, Learner
 from marl.algorithms.plain_networks import stacked_learner
 from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
@@ -92,7 +92,8 @@ def _optimiser(team: Team, learner: Learner, device: torch.device) -> Optimiser:
     networks: dict[str, nn.Module] = dict(learner.networks.items())
     networks["actor"] = nn.ModuleList(actor for name, actor in actors.items() if name not in team.apart)
     networks |= {f"actor/{name}": actors[name] for name in team.apart if name in actors}
-    return Optimiser(networks, team.algos, device, {f"actor/{name}": own for name, own in team.apart.items()})
+    apart = {f"actor/{name}": algos for name, algos in team.apart.items()}
+    return Optimiser(networks, team.algos, device, apart, learner.policy.actors if learner.agents_take_turns else ())
 
 
 class Updater:
@@ -164,6 +165,8 @@ class Updater:
         if self.learner.normalises_first:
             self._normalise(batch)
         for drawn in self._draw(batch):
+            if self.ranks.size > 1 and STEPPING in drawn:  # Each rank has drawn an order of its own.
+                drawn[STEPPING] = self.ranks.share(drawn[STEPPING].cpu()).to(self._keys.device)
             terms = self._step(drawn, watched=not (history and self.is_all_parts))
             if not self._whole:
                 terms = Table.of(self._apply(self._averaged(terms.columns())))
@@ -206,6 +209,8 @@ class Updater:
         return terms
 
     def _differentiate(self, drawn: TensorDictBase) -> dict[str, Tensor]:
+        if (stepping := self.optimiser.stepping) is not None:
+            stepping.copy_(drawn[STEPPING].flatten(1, -2)[:, 0]) if STEPPING in drawn else stepping.fill_(True)
         terms = self._terms(drawn)
         total = torch.stack([value for name, value in terms.items() if name.startswith("loss")]).sum(0)
         self.optimiser.differentiate(total)

@@ -32,8 +32,8 @@ def fix_values(critics, *values):
 def test_ddpg_losses_by_hand(algo, terminates, target):
     run = trainer(Constant(terminates=terminates), algo(gamma=0.9, **PLAIN))
     loss = run.learner.loss
-    fix_values(loss.critics, 2.0)
-    fix_values(loss.target_critics, 5.0)
+    fix_values(run.learner.critics, 2.0)
+    fix_values(run.learner.target_critics, 5.0)
     terms = loss(minibatch(run))
     assert (terms["loss_critic"].item(), terms["loss_policy"].item()) == pytest.approx(((target - 2) ** 2, -2))
 
@@ -44,8 +44,8 @@ def test_sac_losses_by_hand(algo, terminates):
     run = trainer(Constant(terminates=terminates), algo(gamma=0.9, alpha=0.5, target_entropy=0.25))
     loss, entropy = run.learner.loss, math.log(3)
     always_output(run.policy.actors[0].body, 0.0)
-    fix_values(loss.critics, 2.0, 3.0)
-    fix_values(loss.target_critics, 7.0, 5.0)
+    fix_values(run.learner.critics, 2.0, 3.0)
+    fix_values(run.learner.target_critics, 7.0, 5.0)
     terms = loss(minibatch(run))
     target = 1 if terminates else 1 + 0.9 * (5 + 0.5 * entropy)
     assert terms["loss_critic"].item() == pytest.approx(((target - 2) ** 2 + (target - 3) ** 2) / 2)
@@ -73,7 +73,7 @@ def test_sacs_target_entropy_leaves_out_a_component_that_cannot_vary():
 
 def test_a_discrete_actor_gets_a_gradient_from_exactly_one_hot_actions():
     run = trainer(Constant(), MADDPG(**PLAIN), LINEAR_CRITIC)
-    (critic,), (actor,), batch = run.learner.loss.critics, run.policy.actors, minibatch(run)
+    (critic,), (actor,), batch = run.learner.critics, run.policy.actors, minibatch(run)
     always_output(actor.body, [1.0, 0, 0])
     always_output(critic.body, 0.0)
     critic.body.last.weight.data[0, -3:, 0] = torch.tensor([0.0, 1, 0])
@@ -93,7 +93,7 @@ def test_an_agent_climbs_only_its_own_value():
     run = trainer(
         Constant(action=Bounded(-1.0, 1.0, (1,)), n=2), MADDPG(**PLAIN), MLP(critic_hidden=(), share_parameters=False)
     )
-    (critic,), body = run.learner.loss.critics, run.policy.actors[0].body
+    (critic,), body = run.learner.critics, run.policy.actors[0].body
     always_output(body, 0.0)
     always_output(critic.body, 0.0)
     # Rows are actions and columns are agents: each gains a little from its own action, which costs the other a lot.
@@ -108,7 +108,7 @@ def test_an_independent_speaker_is_credited_for_the_reward_after_its_turn(algo):
     batch = minibatch(run)
     reward = batch["next", "speaker", "reward"][0, :, 1, 0, 0]
     assert reward.any()
-    torch.testing.assert_close(run.learner.loss.target(batch, run.rng)[0, :, 0, 0], 0.5 * reward)
+    torch.testing.assert_close(run.learner.target(batch, run.rng)[0, :, 0, 0], 0.5 * reward)
 
 
 def test_the_action_of_an_agent_whose_turn_it_is_not_changes_no_loss():
@@ -117,7 +117,7 @@ def test_the_action_of_an_agent_whose_turn_it_is_not_changes_no_loss():
     before = run.learner.loss(batch)
     batch["speaker", "action"][:, :, 1] = 5
     batch["listener", "action"][:, :, 0] = 1
-    assert (run.learner.loss(batch) == before).all()
+    assert run.learner.loss(batch) == before
 
 
 @pytest.mark.parametrize("algo", [MADDPG, MASAC])
@@ -131,7 +131,10 @@ def test_one_update_changes_both_of_two_unlike_groups(algo):
 def test_targets_move_by_tau():
     run = trainer(Constant(action=Categorical(2)), MADDPG(tau=0.25))
     loss = run.learner.loss
-    for source, target in ((loss.critics[0], loss.target_critics[0]), (run.policy.actors[0], loss.next_actors[0])):
+    for source, target in (
+        (run.learner.critics[0], run.learner.target_critics[0]),
+        (run.policy.actors[0], run.learner.next_actors[0]),
+    ):
         always_output(source.body, 8.0)
         always_output(target.body, 4.0)
         run.learner.after_step()

@@ -13,10 +13,16 @@ from marl.algorithms.ppo import IPPO, MAPPO
 from marl.algorithms.q_learning import IQL, QMIX, VDN
 from marl.algorithms.reinforce import Reinforce
 from marl.algorithms.sac import ISAC, MASAC
+from marl.methods.happo import HAPPO
+from marl.methods.mat import MAT
+from marl.methods.pqn import PQN
+from marl.methods.qplex import QPLEX
 from marl.nets.models import GRU, LSTM, MLP
+from marl.parts import OnPolicy, QLearning
 from tests.support import probes
 from tests.support.shortcuts import trainer
 
+SHIPPED = [HAPPO, MAT, PQN, QPLEX]
 SMALL = {"hidden": (32,), "embedding": 16}
 
 
@@ -24,15 +30,16 @@ def score(task, algo, model=None, iterations=40, **settings):
     settings = {"steps": 8, "lr": 5e-3, "gamma": 0.9} | settings
     if issubclass(algo, OffPolicy):
         settings |= {"warmup_frames": 0, "batch_size": 128, "buffer_size": 4000, "tau": 0.1, "updates": 8}
-    settings |= {"exploration_frames": 5000} if issubclass(algo, IQL) else {}
-    settings |= {"epochs": 2, "minibatches": 2} if issubclass(algo, MAPPO) else {}
-    run = trainer(task, algo(**settings), model or MLP(**SMALL), num_envs=32)
+    settings |= {"exploration_frames": 5000} if issubclass(algo, QLearning) else {}
+    settings |= {"epochs": 2, "minibatches": 2} if issubclass(algo, OnPolicy) else {}
+    model = dataclasses.replace(model or MLP(**SMALL), **algo.model_defaults)
+    run = trainer(task, algo(**settings), model, num_envs=32)
     for _ in range(iterations):
         run.iterate()
     return run.validate(run.policy)[0]["return"]
 
 
-@pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX, Reinforce])
+@pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX, Reinforce, *SHIPPED])
 def test_every_algorithm_learns_to_signal(algo):
     longer = {"iterations": 80, "lr": 2e-2} if algo is Reinforce else {}
     assert score(probes.Relay(), algo, **longer) == 1
@@ -69,11 +76,17 @@ def test_memory_recalls_a_cue(algo, model):
     assert score(probes.Recall(), algo, model(memory_size=16, **SMALL)) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", SHIPPED)
+def test_a_shipped_algorithm_recalls_it_too(algo):
+    assert score(probes.Recall(), algo, GRU(memory_size=16, **SMALL)) == 1
+
+
 def test_without_memory_the_cue_is_lost():
     assert score(probes.Recall(), MAPPO) < 0.6
 
 
-@pytest.mark.parametrize("algo", [MAPPO, MADDPG, MASAC, IQL])
+@pytest.mark.parametrize("algo", [MAPPO, MADDPG, MASAC, IQL, *SHIPPED])
 def test_a_mask_is_kept_from_the_first_step(algo):
     assert score(probes.Masked(), algo, iterations=1) == 1
 
@@ -99,6 +112,11 @@ def test_a_tiny_signal_on_a_large_offset_needs_normalising(normalise):
 @pytest.mark.parametrize(("options", "best"), [({}, 0), ({"agent_id": True}, 1), ({"share_parameters": False}, 1)])
 def test_agents_take_roles_only_if_they_can_differ(options, best):
     assert score(probes.Roles(), MAPPO, MLP(**SMALL, **options), iterations=20) == best
+
+
+@pytest.mark.parametrize("algo", [HAPPO, MAT])
+def test_agents_that_step_or_choose_in_order_take_roles(algo):
+    assert score(probes.Roles(), algo, iterations=20) == 1
 
 
 @pytest.mark.slow

@@ -5,7 +5,8 @@ import torch
 from torchrl.data import Categorical
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from marl.algorithms.ppo import IPPO, MAPPO, standardise
+from marl.algorithms.batches import standardise
+from marl.algorithms.ppo import IPPO, MAPPO
 from marl.games.referential import Referential
 from marl.games.speaker_listener import SpeakerListener
 from marl.games.spread import Spread
@@ -100,7 +101,7 @@ def test_value_targets_are_those_of_torchrls_gae(steps):
     ended = torch.rand(batch["next", "done"].shape, generator=torch.Generator().manual_seed(steps)) < 0.1
     batch["next", "terminated"] |= ended
     batch["next", "done"] |= ended
-    value, following = critic(critic.encode(batch)), critic(critic.encode_next(batch))
+    value, following = critic(batch), critic(batch, at_next=True)
     flags = {key: batch["next", key].expand_as(value) for key in ("done", "terminated")}
     reward = run.env.contract.team(batch["next"], "reward")
     _, wanted = generalized_advantage_estimate(0.9, 0.8, value, following, reward, **flags)

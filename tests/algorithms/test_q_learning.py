@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import marl
-from marl.algorithms.q_learning import IQL, QMIX, VDN
+from marl.algorithms.q_learning import IQL, QMIX, VDN, double_q
 from marl.nets.mixers import PACE, MonotonicMixer
 from marl.randomness import Random
 from tests.support.probes import Constant, Masked, Relay, Walk
@@ -13,28 +13,31 @@ def fixed(algo, terminates):
     """Two agents take action 0, worth 1. The online network prefers action 1, which the target values at 5."""
     run = trainer(Constant(n=2, terminates=terminates), algo)
     always_output(run.policy.actors[0].body, [1.0, 3, 2])
-    always_output(run.learner.loss.target_actors[0].body, [0.0, 5, 9])
+    always_output(run.learner.target_actors[0].body, [0.0, 5, 9])
     batch = minibatch(run)
     batch["agent", "action"].zero_()
-    return run.learner.loss, batch
+    return run.learner, batch
 
 
 @pytest.mark.parametrize(
     ("algo", "terminates", "error"), [(IQL, False, 5.5 - 1), (IQL, True, 0), (VDN, False, 10 - 2), (VDN, True, 1 - 2)]
 )
 def test_double_q_losses_by_hand(algo, terminates, error):
-    loss, batch = fixed(algo(gamma=0.9), terminates)
-    assert loss(batch)["loss_q"].item() == pytest.approx(error**2)
+    learner, batch = fixed(algo(gamma=0.9), terminates)
+    assert learner.loss(batch)["loss_q"].item() == pytest.approx(error**2)
 
 
 def test_the_qmix_loss_by_hand():
-    loss, batch = fixed(QMIX(gamma=0.9, mixer_size=1), terminates=False)
-    for mixer, first, bias, second, value in ((loss.mixer, [1, -2], 1, -3, 0.5), (loss.target_mixer, [1, 1], 0, 1, 2)):
+    learner, batch = fixed(QMIX(gamma=0.9, mixer_size=1), terminates=False)
+    for mixer, first, bias, second, value in (
+        (learner.mixer, [1, -2], 1, -3, 0.5),
+        (learner.target_mixer, [1, 1], 0, 1, 2),
+    ):
         always_output(mixer.first_weights, (torch.tensor(first) - 1) / PACE)
         always_output(mixer.first_bias, bias / PACE)
         always_output(mixer.second_weights, (second - 1) / PACE)
         always_output(mixer.state_value, value / PACE)
-    assert loss(batch)["loss_q"].item() == pytest.approx(
+    assert learner.loss(batch)["loss_q"].item() == pytest.approx(
         (1 + 0.9 * (5 + 5 + 2) - (3 * (1 + 2 + 1) + 0.5)) ** 2, rel=1e-5
     )
 
@@ -48,11 +51,12 @@ def test_qmix_rises_with_every_agents_value():
 
 def test_the_target_takes_the_best_legal_action_only():
     run = trainer(Masked(), IQL())
-    for actor in (run.policy.actors[0], run.learner.loss.target_actors[0]):
+    for actor in (run.policy.actors[0], run.learner.target_actors[0]):
         always_output(actor.body, [0.0, 1, 2, 3, 4])
     batch = minibatch(run)
     assert torch.equal(
-        run.learner.loss.columns(batch)[3], batch["next", "agent", "action_mask"].float().argmax(-1).float()
+        double_q(run.policy, run.learner.target_actors, batch),
+        batch["next", "agent", "action_mask"].float().argmax(-1).float(),
     )
 
 

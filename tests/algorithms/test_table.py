@@ -8,7 +8,7 @@ import marl
 from marl.config.choices import choices
 from tests.support import probes
 from tests.support.plain_envs import Leavers, Line
-from tests.support.shortcuts import ALGORITHMS, Q_LEARNING, THROUGH_MESSAGES
+from tests.support.shortcuts import ALGORITHMS, Q_LEARNING, SHIPPED, THROUGH_MESSAGES
 
 DISCRETE = {
     "turns": "referential",
@@ -28,13 +28,13 @@ WITH_TEAMS = ("moves and speaks", "PettingZoo turn-based")
 
 
 def test_the_table_has_every_algorithm_and_model():
-    assert sorted(ALGORITHMS + THROUGH_MESSAGES) == choices("algo")
+    assert sorted(ALGORITHMS + SHIPPED + THROUGH_MESSAGES) == choices("algo")
     assert sorted(MODELS + TEAM_MODELS) == choices("model")
 
 
 def trains_and_reloads(brief, task, algo, model):
     config = {"model": model, "frames": 32, "eval.episodes": 4}
-    config |= {"algo.unequal_rewards": True} if algo in ("vdn", "qmix") else {}
+    config |= {"algo.unequal_rewards": True} if algo in ("vdn", "qmix", "pqn", "qplex") else {}
     # REINFORCE needs whole episodes.
     run = brief(task, algo, **config | ({"algo.steps": 26, "frames": 1} if algo == "reinforce" else {}))
     assert run.metrics[0]["update/grad_norm_actor"] > 0
@@ -48,12 +48,12 @@ def is_refused(brief, task, algo, model, reason):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("algo", ALGORITHMS + THROUGH_MESSAGES)
+@pytest.mark.parametrize("algo", ALGORITHMS + SHIPPED + THROUGH_MESSAGES)
 @pytest.mark.parametrize("kind", DISCRETE | CONTINUOUS)
 @pytest.mark.sampled("kind", "algo", "model")
 def test_cell(brief, kind, algo, model):
     task = (DISCRETE | CONTINUOUS)[kind]
-    if (kind in CONTINUOUS and algo in Q_LEARNING) or (algo in THROUGH_MESSAGES and kind != "turns"):
+    if (kind in CONTINUOUS and algo in (*Q_LEARNING, "pqn", "qplex")) or (algo in THROUGH_MESSAGES and kind != "turns"):
         is_refused(brief, task, algo, model, r"is continuous|on a channel")
     else:
         trains_and_reloads(brief, task, algo, model)

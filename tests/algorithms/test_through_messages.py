@@ -96,7 +96,7 @@ def test_the_dial_loss_by_hand(max_steps, tell, target):
     """On the first day, waiting meets a time limit and still has a future, while telling ends the game wrongly."""
     run = trainer(SwitchRiddle(max_steps=max_steps), DIAL(steps=2, gamma=0.9, exploration=0))
     always_output(run.policy.actors[0].body, [0.0, 0, 2 - 2 * tell, 2 * tell])  # The switch, then wait and tell.
-    always_output(run.learner.loss.target_actors[0].body, [9.0, 9, 3, 5])
+    always_output(run.learner.target_actors[0].body, [9.0, 9, 3, 5])
     assert run.learner.loss(prepared(run))["loss_q"].item() == pytest.approx((target - 2) ** 2)
 
 
@@ -104,7 +104,7 @@ def test_dial_credits_an_agent_with_what_happens_while_it_waits_not_with_what_ot
     """All expect 5. The game ends with 0 after six days, which whoever does not visit again must see in the target."""
     run = trainer(SwitchRiddle(), DIAL(steps=6, gamma=0.5, exploration=0))
     always_output(run.policy.actors[0].body, [0.0, 0, 1, 0])
-    always_output(run.learner.loss.target_actors[0].body, [0.0, 0, 5, 3])
+    always_output(run.learner.target_actors[0].body, [0.0, 0, 5, 3])
     batch = prepared(run)
     active = batch["prisoner", "active"]
     visitors = active[0].int().argmax(-1).tolist()
@@ -113,7 +113,7 @@ def test_dial_credits_an_agent_with_what_happens_while_it_waits_not_with_what_ot
         for days in visitors
         for day, who in enumerate(days)
     ]
-    assert run.learner.loss.targets(batch)["prisoner"][active].tolist() == expected
+    assert run.learner.targets(batch)["prisoner"][active].tolist() == expected
 
 
 @pytest.mark.parametrize("speaker", ["mlp", "gru"])

@@ -60,7 +60,7 @@ def test_ppo_recomputes_the_log_probabilities_of_the_rollout_from_shuffled_block
     drawn = list(learner.minibatches(batch, Random.from_seeds([3, 4])))
     assert len(drawn) == 3
     for minibatch in map(learner.fetch, drawn):
-        log_prob, active = learner.loss.evaluate_actions(minibatch)[0], minibatch["active"]
+        log_prob, active = marl.parts.log_probs(learner.policy, minibatch)[0], minibatch["active"]
         torch.testing.assert_close(log_prob[active], minibatch["action_log_prob"][active])
 
 

@@ -90,9 +90,9 @@ def test_a_critic_does_not_value_a_new_agent_by_what_the_last_one_saw(model):
     for steps in (batch, other):
         for encoder in critic.encoders:
             encoder.remember(steps, None)
-    differs = critic(critic.encode(batch)) != critic(critic.encode(other))
+    differs = critic(batch) != critic(other)
     assert differs[0, 0].T.tolist() == [[True, True, False, False], [True] * 4]
-    torch.testing.assert_close(critic(critic.encode_next(batch))[:, :, :3], critic(critic.encode(batch))[:, :, 1:])
+    torch.testing.assert_close(critic(batch, at_next=True)[:, :, :3], critic(batch)[:, :, 1:])
 
 
 RETURNS = [[11, 10, 1100, 1000], [1111, 1110, 1100, 1000]]
@@ -112,7 +112,7 @@ def test_reinforce_ends_a_return_where_the_agent_leaves():
 def test_dial_does_not_look_ahead_to_the_next_agent():
     game = WithChannel(inner=Shifts(), channel=marl.Channel(vocab_size=2, message_length=1))
     batch = collect(run := trainer(game, DIAL(steps=4, gamma=1)))
-    beyond_reward = run.learner.loss.targets(batch)["worker"] - batch["next", "worker", "reward"].squeeze(-1)
+    beyond_reward = run.learner.targets(batch)["worker"] - batch["next", "worker", "reward"].squeeze(-1)
     assert (beyond_reward[0, 0] != 0).T.tolist() == [[True, False, True, False], [True, True, True, False]]
 
 

@@ -7,6 +7,7 @@ from marl.training.execution import Execution
 from marl.training.loop import Trainer
 
 ALGORITHMS = ["mappo", "ippo", "maddpg", "iddpg", "masac", "isac", "iql", "vdn", "qmix", "reinforce"]
+SHIPPED = ["happo", "mat", "pqn", "qplex"]
 THROUGH_MESSAGES = ["gumbel", "dial"]
 Q_LEARNING = ["iql", "vdn", "qmix"]
 

@@ -17,6 +17,8 @@ STACK = {"seeds": [0, 1]}
 TEAM = {"task": "spread", "task.max_steps": 3, "model.memory_size": 4} | STACK
 RESETS = {"population": {"reset": ["speaker"], "reset_every": 32, "imitation_steps": 2}}
 FALLING = {"algo.entropy": marl.Schedule(frames=[0, 64], values=[0.5, 0])}
+EPOCH, TEAM_VALUE = {"algo.epochs": 1, "algo.minibatches": 2}, {"algo.unequal_rewards": True}
+REPLAY = {"algo.warmup_frames": 0, "algo.updates": 2, "algo.batch_size": 16, "algo.buffer_size": 80}
 ENDS = {"task.variable_length": True} | STACK
 
 CASES = [
@@ -28,6 +30,16 @@ CASES = [
         for kind in ("GRU", "LSTM", "Transformer")
     ),
     ("vector_quantised.VQSpeaker", {"algo": "gumbel"}, {"model.speaker": "vq"}, lambda x: {"model.speaker": x}),
+    ("vq_vib.VQVIBSpeaker", {"algo": "gumbel"} | STACK, {"model.speaker": "vq_vib"}, lambda x: {"model.speaker": x}),
+    *(
+        (f"{name.lower()}.{name}", {"task": "tag"} | STACK | keys, {"algo": name.lower()}, lambda x: {"algo": x})
+        for name, keys in (
+            ("HAPPO", EPOCH),
+            ("MAT", EPOCH),
+            ("PQN", EPOCH | TEAM_VALUE),
+            ("QPLEX", REPLAY | TEAM_VALUE),
+        )
+    ),
     ("continuous_channel.ContinuousChannel", STACK, {"task.channel": "continuous"}, lambda x: {"task.channel": x}),
     *(
         (f"{name.lower()}.{name}", TEAM, {"model": name.lower()}, lambda x: {"model": x})

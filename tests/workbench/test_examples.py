@@ -13,14 +13,16 @@ from experiments.examples import (
     own_agents,
     ppo_variant,
     reconstruction_loss,
+    social_influence,
     torchrl_loop,
 )
 from tests.support import tiny_models
+from tests.support.shortcuts import always_output
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(ROOT.glob("experiments/examples/*.py"))
 PUBLIC = {line.split()[1].partition("(")[0] for line in (ROOT / "tests/interface.txt").read_text().splitlines()}
-PUBLIC |= {"marl", "marl.language", "marl.layers"}
+PUBLIC |= {"marl", "marl.language", "marl.layers", "marl.parts"}
 QUIET = {"progress": False, "device": "cpu", "compile": False}
 
 
@@ -56,7 +58,7 @@ def test_a_private_name_would_be_found(source):
 
 
 def test_the_examples_are_short():
-    assert len(EXAMPLES) == 8 and max(len(path.read_text().splitlines()) for path in EXAMPLES) < 60
+    assert len(EXAMPLES) == 9 and max(len(path.read_text().splitlines()) for path in EXAMPLES) < 60
 
 
 @pytest.mark.slow
@@ -91,6 +93,23 @@ def test_the_reconstruction_loss_falls_in_every_seed():
     for run in reconstruction_loss.main(seeds=[0, 1], frames=80_000, **QUIET):
         losses = [row["update/loss_reconstruction"] for row in run.metrics if "update/loss_policy" in row]
         assert losses[-1] < 0.8 * losses[0]
+
+
+class Deafen(marl.Callback):
+    def on_start(self, training):
+        always_output(training.policy.actors[1].body, 1.0)
+
+
+class SpeakersReward(marl.Callback):
+    def on_batch(self, training, batch):
+        training.log(paid=batch["next", "speaker", "reward"][:, 0::2].mean())
+
+
+@pytest.mark.parametrize("deaf", [False, True])
+def test_social_influence_pays_the_speaker_only_if_the_listener_listens(brief, deaf):
+    callbacks = [social_influence.SocialInfluence(weight=2), SpeakersReward()]
+    first = brief(callbacks=[Deafen(), *callbacks] if deaf else callbacks).metrics[0]
+    assert (abs(first["influence"]) < 1e-6) == deaf and first["paid"] == pytest.approx(2 * first["influence"])
 
 
 @pytest.mark.slow

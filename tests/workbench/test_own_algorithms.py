@@ -58,7 +58,7 @@ def test_ppos_terms_and_gradients_are_those_of_torchrls_clipped_loss():
     batch, critic = run.learner.prepare(collect(run)), run.learner.critic
     batch["action_log_prob"] += 0.3 * torch.randn(batch["active"].shape, generator=torch.Generator().manual_seed(0))
     ours, (actor,) = run.learner.loss(batch), run.policy.actors
-    value = critic(critic.encode(batch))
+    value = critic(batch)
     data = {
         "logits": actor(batch).heads[0].scores[..., 0, :],
         "value": value[..., None],
@@ -95,7 +95,7 @@ def test_maddpgs_terms_for_one_continuous_agent_are_those_of_torchrls_ddpg():
         probes.Constant(action=Bounded(-2.0, 3.0, (2,)), max_steps=2),
         marl.MADDPG(steps=4, entropy=0, output_penalty=0, gamma=0.9),
     )
-    batch, (actor,), (critic,) = minibatch(run), run.policy.actors, run.learner.loss.critics
+    batch, (actor,), (critic,) = minibatch(run), run.policy.actors, run.learner.critics
     ours, space = run.learner.loss(batch), actor.group.actions[0].space
     low, high = space.bounds(torch.device("cpu"))
     data = {
@@ -109,7 +109,7 @@ def test_maddpgs_terms_for_one_continuous_agent_are_those_of_torchrls_ddpg():
         **batch["next"].select("done", "terminated").to_dict(),
     }
     q = TensorDictModule(
-        lambda seen, action: critic([seen], {"agent": action}), ["seen", "action"], ["state_action_value"]
+        lambda seen, action: critic.value([seen], {"agent": action}), ["seen", "action"], ["state_action_value"]
     )
     oracle = DDPGLoss(TensorDictModule(nn.Identity(), ["now"], ["action"]), q, delay_value=False)
     oracle.make_value_estimator(gamma=0.9)
@@ -127,6 +127,9 @@ def test_maddpgs_terms_for_one_continuous_agent_are_those_of_torchrls_ddpg():
         (marl.MADDPG, "critic_loss", "loss_critic"),
         (marl.MADDPG, "td_target", "loss_critic"),
         (marl.MADDPG, "actor_objective", "loss_policy"),
+        (marl.MASAC, "critic_loss", "loss_critic"),
+        (marl.ISAC, "actor_objective", "loss_policy"),
+        *((base, name, "loss_q") for base in (marl.IQL, marl.VDN, marl.QMIX) for name in ("critic_loss", "td_target")),
     ],
 )
 def test_overriding_one_method_changes_one_term(base, method, term):
@@ -140,7 +143,7 @@ def test_overriding_one_method_changes_one_term(base, method, term):
 
 def test_a_variant_with_the_local_critic_is_independent_ddpg(brief):
     variant = type("Variant", (marl.MADDPG,), {"critic": marl.IDDPG.critic, "independent": True})
-    assert not trainer(Spread(), variant()).learner.loss.critics[0].central
+    assert not trainer(Spread(), variant()).learner.critics[0].central
     with pytest.raises(marl.UserError, match="must be 'central' or 'local'"):
         trainer(Spread(), type("Variant", (marl.MADDPG,), {"critic": nn.Linear})())
 

@@ -31,10 +31,11 @@ from marl.envs.tasks import EnvSource
 from marl.errors import UserError, unknown
 from marl.randomness import seed_globals
 from marl.settings import Steps, shown
+from marl.shipped import targets_of
 from marl.specs.layout import set_specs, to_tensordict
 from marl.specs.spaces import Data, nest, unnest
 
-OWN_SCENARIOS = {"speaker_listener": "marl.games.vmas_speaker_listener.Scenario"}
+OWN_SCENARIOS = targets_of("vmas_scenario")
 SHARED_DRAW = (
     "The scenario draws part of an observation once for all envs, so a batch shows one goal and scores mislead. In "
     "reset_world_at, draw a value for each env. To train on it as it is, set task.shared_goal=true."
