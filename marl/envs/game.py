@@ -72,6 +72,8 @@ class Game(Settings):
     """The actions that are messages, such as `"speaker.action"`. Interventions mute or shuffle these."""
     cooperative: ClassVar[bool] = False
     """Whether all agents work for their mean reward, even where theirs differ. VDN, QMIX and DIAL need that."""
+    channels_first: ClassVar[bool] = False
+    """Whether images are `[channel, row, column]` whatever their shape. Otherwise the smaller end is the channels."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -68,7 +68,7 @@ class GameEnv(EnvBase):
         if strangers := set(game.turns) - set(self._groups):
             raise UserError(f"turns names {sorted(strangers)}, but the groups are {list(self._groups)}.")
         self.one_round = isinstance(game.max_steps, int) and game.max_steps == (len(game.turns) or 1)
-        self.cooperative = game.cooperative
+        self.cooperative, self.channels_first = game.cooperative, game.channels_first
         self.doubts = tuple(_misspelt_hooks(game))
         self._never = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
         self._always = {name: ~self._never[:, None].repeat(1, group.n) for name, group in self._groups.items()}

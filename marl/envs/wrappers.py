@@ -27,6 +27,7 @@ class Wrapper(Game):
     def validate(self) -> None:
         self.max_steps = self.inner.max_steps
         vars(self).update(turns=self.inner.turns, messages=self.inner.messages, cooperative=self.inner.cooperative)
+        vars(self)["channels_first"] = self.inner.channels_first
 
     def prepare(self, device: torch.device, split: Split) -> None:
         self.inner = copy.copy(self.inner)
