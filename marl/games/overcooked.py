@@ -12,7 +12,9 @@ from torch import Tensor
 from torchrl.data import Categorical
 
 from marl.envs.canvas import Canvas
-from marl.envs.game import Agents, ByGroup, Game, Split, State, Step
+from marl.envs.game import Agents, ByGroup, Split, State, Step
+from marl.envs.symmetry import SymmetricGame
+from marl.errors import shown
 from marl.games import overcooked_picture
 from marl.games.overcooked_items import COOKED, FULL, PLATE, ingredient, is_ingredient, lacks, mixture
 from marl.games.overcooked_layouts import (
@@ -37,12 +39,14 @@ COOKING_STEPS, LIT_STEPS = 20, 10
 SOUP_REWARD, BUTTON_COST = 20.0, 5.0
 FOR_INGREDIENT, FOR_PLATE, FOR_SOUP = 3.0, 3.0, 5.0
 """The shaped rewards: for a right ingredient put in a pot, a plate taken when one is needed, a right soup taken out."""
+MAX_EXCHANGED = 5
+"""Other-play lists the permutations of at most so many ingredients."""
 
 Kind = Annotated[int, Field(ge=0, le=9)]
 Recipe = Annotated[tuple[Kind, ...], Field(min_length=3, max_length=3)]
 
 
-class Overcooked(Game):
+class Overcooked(SymmetricGame):
     """Cooks put three ingredients in a pot, wait 20 steps, take the soup out with a plate, and serve it.
 
     A cook steps right, down, left or up, stays, or interacts with what it faces. A soup of the right recipe pays every
@@ -89,6 +93,11 @@ class Overcooked(Game):
         for kind in sorted({kind for recipe in self.recipes for kind in recipe}):
             if not self.kitchen.within_reach(PILE + kind):
                 raise BadSetting(f"recipes need ingredient {kind}, but the layout has no {kind} that a cook can reach.")
+        if self.other_play and len(self._exchanges()) == 1:
+            raise BadSetting(
+                f"other_play needs recipes of 2 to {MAX_EXCHANGED} ingredients that can be exchanged, as those of "
+                f"layout=test_time_simple are. The recipes are {shown([list(recipe) for recipe in self.recipes])}."
+            )
 
     def prepare(self, device: torch.device, split: Split) -> None:
         kitchen = self.kitchen
@@ -106,6 +115,10 @@ class Overcooked(Game):
             self.view: Features | Grid = Features(kitchen, sight, bool(self.show_delivery), device)
         else:
             self.view = Grid(kitchen, sight, bool(self.show_delivery), device, flat=self.observation == "flat")
+        self.exchanges = torch.tensor(self._exchanges(), device=device)
+        self.exchanged_entries = torch.arange(self.view.size, device=device).repeat(len(self.exchanges), 1)
+        for first in self.view.first_kinds:
+            self.exchanged_entries[:, first : first + self.exchanges.shape[1]] = first + self.exchanges
 
     def specs(self) -> dict[str, Agents]:
         return {"cook": Agents(self.view.spec(), Categorical(INTERACT + 1), len(self.starts))}
@@ -117,6 +130,7 @@ class Overcooked(Game):
             "position": self._anywhere(rng) if self.random_starts else cooks + self.starts,
             "direction": rng.integers(4, len(self.starts)) if self.random_starts else cooks + UP,
             "held": cooks,
+            "supplies": cells + self.supplies,  # What each pile gives.
             "contents": cells,
             "timer": cells,  # The steps for which a pot goes on cooking, or a button stays lit.
             "recipe": self._draw_recipe(rng),
@@ -153,6 +167,21 @@ class Overcooked(Game):
     def metrics(self, state: State) -> dict[str, Tensor]:
         return {"soups": state["soups"], "wrong_soups": state["wrong_soups"]}
 
+    def symmetry(self, rng: Random) -> Tensor:
+        """The number of an exchange of ingredients."""
+        return rng.integers(len(self.exchanges))
+
+    def relabel_observation(self, group: str, observation: Tensor, symmetry: Tensor) -> Tensor:
+        entries = observation.reshape(*symmetry.shape, self.view.size, -1)
+        order = self.exchanged_entries[symmetry][..., None].expand_as(entries)
+        return entries.gather(2, order).view(observation.shape)
+
+    def relabel_state(self, state: State, symmetry: Tensor) -> State:
+        after, order = dict(state), self.exchanges[symmetry]
+        for key in ("held", "supplies", "contents", "recipe"):
+            after[key] = self.view.parts.renamed(state[key].reshape(len(order), -1), order).view(state[key].shape)
+        return after
+
     def draw(self, state: State, canvas: Canvas) -> None:
         overcooked_picture.draw(canvas, self.kitchen, state, self.sight if isinstance(self.sight, int) else None)
 
@@ -173,7 +202,7 @@ class Overcooked(Game):
         cell = state["position"][:, cook] + self.offsets[state["direction"][:, cook]]
         tile = torch.where(acts, self.tiles[cell], FLOOR)
         hand, recipe = state["held"][:, cook], state["recipe"]
-        there = state["contents"].gather(1, cell[:, None])[:, 0]
+        there, supply, timer = (state[key].gather(1, cell[:, None])[:, 0] for key in ("contents", "supplies", "timer"))
 
         fetches = (tile >= PLATES) & (hand == 0)
         puts_down = (tile == COUNTER) & (there == 0)
@@ -186,13 +215,13 @@ class Overcooked(Game):
         is_right = hand == recipe + COOKED + PLATE
 
         given = hand * (puts_down | fills) - there * (picks_up | ladles)
-        new_hand = hand - given + self.supplies[cell] * fetches - hand * serves
-        timer = COOKING_STEPS * starts_cooking + LIT_STEPS * presses
+        new_hand = hand - given + supply * fetches - hand * serves
+        timer = torch.maximum(timer, COOKING_STEPS * starts_cooking + LIT_STEPS * presses)
         after = {
             **state,
             "held": torch.cat([state["held"][:, :cook], new_hand[:, None], state["held"][:, cook + 1 :]], 1),
             "contents": state["contents"].scatter(1, cell[:, None], (there + given)[:, None]),
-            "timer": _raised(state["timer"], cell, timer),
+            "timer": state["timer"].scatter(1, cell[:, None], timer[:, None]),
             "soups": state["soups"] + (serves & is_right),
             "wrong_soups": state["wrong_soups"] + (serves & ~is_right),
         }
@@ -228,8 +257,12 @@ class Overcooked(Game):
             )
         return recipes
 
-
-def _raised(timers: Tensor, cell: Tensor, steps: Tensor) -> Tensor:
-    """Return the timers `[env, cell]` with that of one cell in each env set to at least `steps`."""
-    at = cell[:, None]
-    return timers.scatter(1, at, torch.maximum(timers.gather(1, at), steps[:, None]))
+    def _exchanges(self) -> list[list[int]]:
+        """List the permutations of the recipes' ingredients that give the same recipes, as orders of all kinds."""
+        recipes = sorted(sorted(recipe) for recipe in self.recipes or ())
+        used, found = sorted({kind for recipe in recipes for kind in recipe}), []
+        for others in itertools.permutations(used) if len(used) <= MAX_EXCHANGED else [tuple(used)]:
+            names = dict(zip(used, others, strict=True))
+            if sorted(sorted(names[kind] for kind in recipe) for recipe in recipes) == recipes:
+                found.append([names.get(kind, kind) for kind in range(self.kitchen.n_kinds)])
+        return found

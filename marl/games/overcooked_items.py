@@ -43,10 +43,16 @@ class Parts:
     def __init__(self, n_kinds: int, device: torch.device) -> None:
         units = [_unit(kind) for kind in range(n_kinds)]
         self._bits = torch.tensor([PLATE, COOKED, *(3 * unit for unit in units)], device=device)
+        self._items = torch.tensor([ingredient(kind) for kind in range(n_kinds)], device=device)
         self._scale = torch.tensor([1 / unit for unit in (PLATE, COOKED, *units)], device=device)
 
     def __call__(self, items: Tensor) -> Tensor:
         return (items.unsqueeze(-1) & self._bits) * self._scale
+
+    def renamed(self, items: Tensor, order: Tensor) -> Tensor:
+        """Return items `[env, n]` in which kind `order[env, k]` has become kind `k`."""
+        counts = self(items)[..., 2:].long().take_along_dim(order[:, None], -1)
+        return (items & (PLATE + COOKED)) + (counts * self._items).sum(-1)
 
 
 def _unit(kind: int) -> int:

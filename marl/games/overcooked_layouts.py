@@ -66,6 +66,11 @@ class Kitchen:
         return sorted({tile - PILE for tile in self.tiles if tile >= PILE})
 
     @property
+    def n_kinds(self) -> int:
+        """Those without a pile count too, if a later one has one."""
+        return self.kinds[-1] + 1
+
+    @property
     def offsets(self) -> tuple[int, int, int, int]:
         """What a step right, down, left or up adds to a cell."""
         return 1, self.width, -1, -self.width
