@@ -52,6 +52,12 @@ WORDS = (
     "after every symbol. It trains on each batch once, whereas marl first "
     "plays the batch in the env and then replays it for the gradient.",
 )
+SMAX = (
+    "On SMAX, both sides' actors and critics have a GRU of 128, and as many weights to within 1%. JaxMARL has a layer "
+    "before its GRU, where marl's hidden layer sees the observation beside the memory. JaxMARL runs its critic for "
+    "each agent; marl's runs once, and has an output for each.",
+)
+PQN = ("JaxMARL's PQN runs without its tests and its wandb callback, and steps with RAdam, where marl has Adam.",)
 
 WORKLOADS = {
     "wide": Workload(
@@ -67,6 +73,8 @@ WORKLOADS = {
         (Target("BenchMARL", 22), Target("JaxMARL", 2.5), Target("BenchMARL", 45, 10)),
         SPREAD,
     ),
+    "smax": Workload("bench_smax", {(OURS, 1): 3, ("JaxMARL", 1): 3}, (Target("JaxMARL", 2),), SMAX),
+    "pqn": Workload("bench_pqn", {(OURS, 1): 25, ("JaxMARL", 1): 12}, (Target("JaxMARL", 2),), PQN),
     # Both sides play the same number of whole episodes, so that resets weigh the same.
     "vmas_mappo": Workload(
         "bench_vmas_mappo", {(OURS, 1): 8, ("BenchMARL", 1): 8}, (Target("BenchMARL", 2),), NAVIGATION
