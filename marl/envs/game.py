@@ -74,6 +74,8 @@ class Game(Settings):
     """Whether the rules end every episode after one step, or one round of `turns`. A run then names idle keys."""
     cooperative: ClassVar[bool] = False
     """Whether all agents work for their mean reward, even where theirs differ. VDN, QMIX and DIAL need that."""
+    channels_first: ClassVar[bool] = False
+    """Whether images are `[channel, row, column]` whatever their shape. Otherwise the smaller end is the channels."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
