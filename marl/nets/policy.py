@@ -217,6 +217,8 @@ class Policy(TensorDictModule):
             inputs[partner.group.name, SEATED] = seating.seats_in(drawn)
             played = drawn | self._play(partner, inputs, own_noise, turn, greedy)
             out |= seating.take_over({a.space.key: out[a.space.key] for a in partner.group.actions}, played)
+            if (key := (partner.group.name, "action_log_prob")) in out:  # As for an agent who waits.
+                out[key] = out[key] * ~seating.seats_in(drawn)
             out |= drawn | {kept: played[key] for key, kept in kept_as.items()}
         return out
 
