@@ -110,8 +110,19 @@ class OtherPlay(Wrapper):
         return self.inner.heard_from(state)
 
     def global_spec(self) -> Specs | None:
-        """A critic could not match relabelled actions with the game's state, so it gets the observations instead."""
-        return None if self._relabels_actions else self.inner.global_spec()
+        """The game's state cannot tell a critic what a relabelled action means, so the observations are added."""
+        spec = self.inner.global_spec()
+        if spec is None or not self._relabels_actions:
+            return spec
+        seen = {name: {str(i): group.observation for i in range(group.n)} for name, group in self._groups.items()}
+        return {"own": spec, "seen": seen}
+
+    def global_state(self, state: State) -> Any:
+        if not self._relabels_actions:
+            return self.inner.global_state(state)
+        seen = unnest(self.observe(state), ())
+        by_agent = {(key[0], str(i), *key[1:]): x[:, i] for key, x in seen.items() for i in range(x.shape[1])}
+        return {"own": self.inner.global_state(state), "seen": nest(by_agent)}
 
     def _values_in_game(self, key: Key, state: State) -> Tensor:
         """Return the game's name for each value of a discrete action, `[env, agent, ..., value]`."""

@@ -104,6 +104,12 @@ def test_other_play_is_inside_an_added_channel():
     assert torch.equal(seen["own"].sum(-1), plain.sum(-1)) and not torch.equal(seen["own"], plain)
 
 
+def test_a_central_critic_sees_the_true_state_and_each_agents_names():
+    step, plain = (marl.make_env("hanabi", 64, other_play=on).reset() for on in (True, False))
+    assert step["state", "own"].equal(plain["state"])
+    assert step["state", "seen", "player", "1"].equal(step["player", "observation"][:, 1])
+
+
 def test_a_game_that_declares_nothing_is_refused():
     class Silent(Doors):
         symmetry = marl.SymmetricGame.symmetry

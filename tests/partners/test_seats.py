@@ -14,6 +14,10 @@ from marl.algorithms.q_learning import IQL, QMIX, VDN
 from marl.algorithms.reinforce import Reinforce
 from marl.algorithms.sac import ISAC, MASAC
 from marl.config.schema import wrap_task
+from marl.methods.happo import HAPPO
+from marl.methods.pqn import PQN
+from marl.methods.qplex import QPLEX
+from marl.nets.models import MLP
 from marl.partners.seating import WithoutPartners
 from marl.training.execution import Execution
 from tests.support.rivals import Hands, Nim, paper, rock, scissors
@@ -58,22 +62,24 @@ def test_the_learner_beats_its_partner_and_is_scored_in_its_own_seat(brief, seat
     [
         *(MAPPO(), IPPO(), Reinforce(steps=6), Reinforce(steps=6, baseline="critic"), DIAL(unequal_rewards=True)),
         *(kind(**REPLAY) for kind in (MADDPG, IDDPG, MASAC, ISAC, IQL)),
-        *(kind(**REPLAY, unequal_rewards=True) for kind in (VDN, QMIX)),
+        *(kind(**REPLAY, unequal_rewards=True) for kind in (VDN, QMIX, QPLEX)),
+        *(HAPPO(), PQN(unequal_rewards=True)),
     ],
     ids=lambda algo: type(algo).__name__,
 )
 def test_what_a_partner_does_and_earns_changes_no_weight(algo, seats):
     task = wrap_task(Hands(), {"channel": {"vocab_size": 2}}) if isinstance(algo, DIAL) else Hands()
     # The team's reward is a mean over all agents, and PPO standardises the returns of a seat, whoever has it.
-    pays = not isinstance(algo, VDN) and not (seats == "random" and isinstance(algo, MAPPO | Reinforce))
+    pays = not hasattr(algo, "unequal_rewards") and not (seats == "random" and isinstance(algo, MAPPO | Reinforce))
     weights = []
     for changed in (False, True):
-        run = trainer(task, algo, groups={"player": {"policy": "random", "seats": seats}})
+        run = trainer(task, algo, MLP(**algo.model_defaults), groups={"player": {"policy": "random", "seats": seats}})
         batch = WithoutPartners(run.policy.seatings)(collect(run))
         theirs = batch["player", "seated"]
         if changed:
             batch[run.policy.actors[0].group.actions[0].space.key][theirs] = 0
             batch["next", "player", "reward"][theirs] += 5 * pays
+        assert not batch.get(("player", "action_log_prob"), 0 * theirs)[theirs].any()
         before = torch.cat([x.detach().flatten() for x in run.learner.networks.parameters()])
         run.update(batch, run.rng)
         weights.append(torch.cat([x.detach().flatten() for x in run.learner.networks.parameters()]))
@@ -137,6 +143,7 @@ def test_a_script_is_told_where_its_action_counts(brief):
         (Hands(), "ippo", seated(rock, []), "must be random, or list"),
         (Hands(), "ippo", seated(rock, "any"), "must be random, or list"),
         (Hands(), "ippo", seated(rock, [1]) | {"model": "commnet"}, "acts for the whole group"),
+        (Hands(), "mat", seated(rock, [1]), "acts for the whole group"),
         (Nim(), "vdn", seated(rock, [1]), "only the partner acts"),
     ],
 )
