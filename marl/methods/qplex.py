@@ -7,8 +7,8 @@
 
 As in the authors' code, A_i passes no gradient to q_i in the second sum, and the target is that of double Q-learning.
 
-Departures: lambda_i is an output of one network of the state and the joint action, where the paper sums attention
-heads. Like our QMIX, the mixer starts close to VDN's sum.
+Departures: lambda_i is the exponential of an output of one network of the state and the joint action, where the paper
+sums attention heads. Like our QMIX, the mixer starts close to VDN's sum.
 """
 
 from typing import Any
@@ -50,7 +50,7 @@ class DuplexMixer(nn.Module):
     def forward(self, batch: TensorDictBase, q: parts.QValues, actions: Any, at_next: bool = False) -> Tensor:
         weight = (1 + PACE * self.weight(batch, at_next=at_next)).abs()
         bias = PACE * self.bias(batch, at_next=at_next)
-        importance = (1 + self.importance(batch, actions, at_next)).abs()
+        importance = self.importance(batch, actions, at_next).clamp_max(10).exp()
         chosen = q.of(actions)
         advantage = (weight * (chosen - q.best())).detach()
         return (weight * chosen + bias + (importance - 1) * advantage).sum(-1, keepdim=True)

@@ -233,6 +233,7 @@ class Optimiser:
         """Apply `gradients`. Returns the norm of each network's before clipping."""
         self.steps += 1
         shares = dict.fromkeys(self._parts, tuple(1 - beta**self.steps for beta in BETAS))
+        gradients = {name: part.gradient for name, part in self._parts.items()}
         moving, norms = {}, {}
         if self.stepping is not None:
             self._steps_of_agents += self.stepping
@@ -241,12 +242,12 @@ class Optimiser:
                 if part.owners is not None:
                     moving[name] = self.stepping.index_select(1, part.owners)
                     shares[name] = tuple(share.index_select(1, part.owners) for share in of_agents)
-                    part.gradient.mul_(moving[name])
+                    gradients[name] = part.gradient * moving[name]
         for label, names in self._clipped.items():
-            each = [self._parts[name].gradient.norm(dim=1) for name in names]
+            each = [gradients[name].norm(dim=1) for name in names]
             norms[f"grad_norm_{label}"] = norm = each[0] if len(each) == 1 else torch.stack(each).norm(dim=0)
             for name, alone in zip(names, each, strict=True):
-                part, gradient = self._parts[name], self._parts[name].gradient
+                part, gradient = self._parts[name], gradients[name]
                 if part.clip_apart:
                     gradient = part.clip_apart(gradient, part.limit)
                 else:

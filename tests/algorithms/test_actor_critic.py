@@ -130,7 +130,6 @@ def test_one_update_changes_both_of_two_unlike_groups(algo):
 
 def test_targets_move_by_tau():
     run = trainer(Constant(action=Categorical(2)), MADDPG(tau=0.25))
-    loss = run.learner.loss
     for source, target in (
         (run.learner.critics[0], run.learner.target_critics[0]),
         (run.policy.actors[0], run.learner.next_actors[0]),

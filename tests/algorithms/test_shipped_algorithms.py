@@ -159,7 +159,7 @@ def test_qplexs_loss_by_hand():
     ):
         always_output(networks[name].weight.body, (torch.tensor(weight) - 1) / PACE)
         always_output(networks[name].bias.body, torch.tensor(bias) / PACE)
-        always_output(networks[name].importance.body, torch.tensor(importance) - 1)
+        always_output(networks[name].importance.body, torch.tensor(importance).log())
     batch = minibatch(run)
     batch["agent", "action"].zero_()
     # The sum of w * max q + b + lambda * w * (q - max q). The next action is 1, which the trained network prefers.
@@ -172,7 +172,7 @@ def test_qplexs_loss_by_hand():
 @pytest.mark.parametrize(("algo", "best"), [(QPLEX, 8), (marl.QMIX, 0)])
 def test_qplex_finds_the_optimum_that_a_monotonic_mixer_misses(algo, best):
     game = Matrix(payoffs=[[8, -12, -12], [-12, 0, 0], [-12, 0, 0]])
-    run = trainer(game, algo(steps=1, exploration=1, warmup_frames=0, lr=5e-3), MLP(hidden=(32,)), num_envs=64)
+    run = trainer(game, algo(steps=1, exploration=1, warmup_frames=0, batch_size=64), num_envs=64)
     for _ in range(60):
         run.iterate()
     assert run.validate(run.policy)[0]["return"] == best
