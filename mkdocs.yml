@@ -63,6 +63,7 @@ nav:
           - unity.md
       - Agents and training:
           - own-networks.md
+          - own-algorithms.md
           - communication.md
           - teams.md
           - callbacks.md

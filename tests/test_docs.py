@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 QUICK = ["writing-an-env", "discrete-actions", "runs"]
 SLOW = ["configuration", "other-envs", "communication", "reports", "export", "hummingbird", "first-study", "recording"]
 SLOW += ["wandb", "sweeps", "pointers", "coming-from", "performance", "partners", "conditions", "teams", "games"]
-SLOW += ["algorithms", "models", "own-networks", "callbacks"]
+SLOW += ["algorithms", "models", "own-networks", "own-algorithms", "callbacks"]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in QUICK)]
 PAGES += [pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in SLOW]
 SMALL = {"frames": 1, "num_envs": 8, "eval.episodes": 8}

@@ -23,6 +23,7 @@ from marl.evaluation.other_data import TrainingData
 from marl.evaluation.task_keys import task_class
 from marl.nets.policy import Policy
 from marl.precision import products_in
+from marl.randomness import Random
 from marl.settings import checked, shown
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import EOS, Data, Space, sent
@@ -32,6 +33,8 @@ MESSAGE, CANDIDATES = ("listener", "observation", "message"), ("listener", "obse
 
 def speak(policy: Policy, things: Any, *, agent: int | None = None) -> Tensor:
     """The speaker's greedy message for each thing, before any noise: integers `[n, position]`, 0 after an end.
+
+    A network that takes `rng` gets other noise for each thing, and the same at each call.
 
     Args:
         things: as in the run's data: rows of an array; rows of a table as dicts, tuples or a DataFrame; tuples of
@@ -247,7 +250,9 @@ def _act(policy: Policy, group: Group, agent: int, steps: Sequence[Data]) -> Ten
             data = {key: x[rows].to(device)[None, :, None].expand(*lead, *x.shape[1:]) for key, x in step.items()}
             acts = (torch.arange(group.n_agents, device=device) == agent) & (t == len(steps) - 1)
             data |= {(group.name, "active"): acts.expand(lead), ("is_init",): acts.new_full((*lead[:2], 1), t == 0)}
+            noise = own.noise_at(Random.from_seeds([int(rows[0])], device), rows.new_tensor(t).to(device), len(rows))
             with products_in("fp32"):
-                out = own.act(data | {key: out[key] for key in own.memories if key in out}, None)
+                data |= {key: out[key] for key in own.memories if key in out}
+                out = own.act(data, None if own.actors[0].draws else noise, greedy=True)
         actions.append(out[group.actions[0].space.key][0, :, agent].cpu())
     return torch.cat(actions)

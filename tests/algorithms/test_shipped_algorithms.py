@@ -1,6 +1,7 @@
 """HAPPO, MAT, PQN and QPLEX."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +113,13 @@ def test_mat_scores_its_actions_in_one_pass_as_it_chose_them_in_many(task):
     run = trainer(task, MAT(steps=4), IN_ORDER, seeds=[0, 1])
     run.iterate()
     assert run.learner.loss(run.learner.prepare(collect(run)))["kl"].abs().max() < 1e-9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["mat", "pqn"])
+def test_their_networks_can_be_exported(brief, algo):
+    marl.export_policy(brief("spread", algo, model="gru"), "exported")  # It compares the file with the policy.
+    assert list(Path("exported").glob("*.onnx"))
 
 
 class Peeking(Copy):

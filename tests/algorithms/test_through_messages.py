@@ -200,3 +200,11 @@ def test_learning_from_the_right_answers_refuses_a_reward_that_it_would_ignore(b
     with pytest.raises(UserError, match=r"task\.reward is set.*algo\.ignore_reward=true"):
         brief(task, algo, **keys)
     assert brief(task, algo, **keys, **{"algo.ignore_reward": True}).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("method", ["critic_loss", "td_target"])
+def test_a_subclass_of_dial_changes_a_term(method):
+    variant = type("Variant", (DIAL,), {method: lambda self, *inputs: getattr(DIAL, method)(self, *inputs) + 1})
+    runs = [trainer(Referential(), kind(steps=2)) for kind in (DIAL, variant)]
+    plain, changed = (run.learner.loss(run.learner.prepare(collect(run)))["loss_q"].item() for run in runs)
+    assert changed == pytest.approx(plain + 1) if method == "critic_loss" else changed > plain + 0.9

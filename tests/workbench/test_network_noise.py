@@ -99,6 +99,12 @@ def test_a_reparameterised_speaker_trains_resumes_and_evaluates_the_same_again(b
     assert marl.evaluate(marl.load(run)) == run.summary["eval"]
 
 
+def test_such_a_speaker_can_be_asked_for_samples(brief):
+    policy, things = marl.load(brief(groups={"speaker": {"network": Noisy}})), [(0, 0, 0)] * 20
+    assert len(marl.speak(policy, things).unique(dim=0)) > 5
+    assert marl.speak(policy, things).equal(marl.speak(policy, things))
+
+
 def test_exporting_it_is_refused_with_the_cause(brief):
     with pytest.raises(marl.UserError, match="takes `rng`"):
         marl.export_policy(brief("spread", model={"network": Noisy}), "exported")
