@@ -1,6 +1,5 @@
 """What algorithms that learn action values share: epsilon-greedy exploration, and the values of a batch's actions."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,8 +53,8 @@ class QValues:
         actors: the policy, or its `target_of`.
     """
 
-    def __init__(self, actors: Policy | Iterable[BaseActor], batch: TensorDictBase, at_next: bool = False) -> None:
-        self._actors = actors.actors if isinstance(actors, Policy) else list(actors)
+    def __init__(self, actors: Any, batch: TensorDictBase, at_next: bool = False) -> None:
+        self._actors: list[BaseActor] = actors.actors if isinstance(actors, Policy) else list(actors)
         if any(actor.style != "values" for actor in self._actors):
             raise UserError("These actors give no action values. Derive the algorithm from marl.parts.QLearning.")
         self._one_seed = batch.ndim == 2

@@ -24,6 +24,7 @@ class HAPPO(marl.MAPPO):
     """PPO in which agents with their own weights improve one after another."""
 
     model_defaults: ClassVar[Mapping[str, Any]] = {"share_parameters": False}
+    idle_keys = marl.MAPPO.idle_keys  # So a run names the keys that have no effect on it.
 
     def surrogate(self, ratio: Tensor, advantage: Tensor) -> Tensor:
         log_ratio = ratio.detach().clamp_min(1e-30).log()

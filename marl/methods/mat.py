@@ -63,6 +63,7 @@ class MAT(marl.MAPPO):
     """PPO on a Transformer that sees a whole group and chooses its actions in order."""
 
     model_defaults: ClassVar[Mapping[str, Any]] = {"body": EncoderDecoder, "attention_layers": 1}
+    idle_keys = marl.MAPPO.idle_keys  # So a run names the keys that have no effect on it.
 
     def make_learner(self, rng: marl.Random, policy: parts.Policy, num_envs: int) -> marl.Learner:
         for actor in policy.actors:

@@ -50,6 +50,7 @@ class PQN(parts.QLearning, parts.OnPolicy):
     """Whether to train although the agents' rewards differ. All of them then maximise the mean."""
 
     model_defaults: ClassVar[Mapping[str, Any]] = {"body": LayerNormMLP}
+    idle_keys = parts.QLearning.idle_keys  # So a run names the keys that have no effect on it.
     unused = ("critic_lr",)
     schedulable = (*parts.OnPolicy.schedulable, "exploration", "td_lambda")
 

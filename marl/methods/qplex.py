@@ -31,6 +31,7 @@ class QPLEX(parts.QLearning, parts.OffPolicy):
     """Whether to train although the agents' rewards differ. All of them then maximise the mean."""
 
     schedulable = (*parts.OffPolicy.schedulable, "exploration")
+    idle_keys = parts.QLearning.idle_keys  # So a run names the keys that have no effect on it.
 
     def make_learner(self, rng: marl.Random, policy: parts.Policy, num_envs: int) -> marl.Learner:
         mixer = DuplexMixer(rng, policy)

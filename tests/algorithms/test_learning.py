@@ -41,8 +41,8 @@ def score(task, algo, model=None, iterations=40, **settings):
 
 @pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX, Reinforce, *SHIPPED])
 def test_every_algorithm_learns_to_signal(algo):
-    longer = {"iterations": 80, "lr": 2e-2} if algo is Reinforce else {}
-    assert score(probes.Relay(), algo, **longer) == 1
+    settings = {Reinforce: {"iterations": 80, "lr": 2e-2}, MAT: {"lr": 1e-3}}.get(algo, {})
+    assert score(probes.Relay(), algo, **settings) == 1
 
 
 class TwoStep(Game):

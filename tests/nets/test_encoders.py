@@ -66,7 +66,7 @@ def test_a_critics_memory_goes_on_across_batches_and_into_the_next_observation()
     whole = torch.cat([first, second], 2)
     encoder.remember(whole, None)
     for batch in (first, second):
-        run.learner.remember(batch, [encoder])
+        run.learner.remember(batch)
     torch.testing.assert_close(encoder(second), encoder(whole)[:, :, 4:])
     goes_on = ~whole["next", "done"][:, :, :-1, 0]
     torch.testing.assert_close(encoder.encode_next(whole)[:, :, :-1][goes_on], encoder(whole)[:, :, 1:][goes_on])
