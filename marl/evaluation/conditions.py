@@ -80,7 +80,18 @@ def adapted(policy: Policy, contract: Contract) -> Policy:
     except (UserError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[-1].strip()
         raise UserError(f"{refusal} Its network depends on that number ({cause[:200]})") from None
-    other = Policy(rng, contract, policy.model, resized, seatings)
+    return _of_same_run(Policy(rng, contract, policy.model, resized, seatings), policy)
+
+
+def unseated(policy: Policy) -> Policy:
+    """Return a loaded policy with its own networks in the seats that its partners have."""
+    if not policy.seatings:
+        return policy
+    rng = Random.from_seeds([policy.origin["seed"]], next(policy.parameters()).device).fork("policy")
+    return _of_same_run(Policy(rng, policy.contract, policy.model, policy.actors), policy)
+
+
+def _of_same_run(other: Policy, policy: Policy) -> Policy:
     other.origin, other.data_record, other.eval_device = policy.origin, policy.data_record, policy.eval_device
     other.statistics = policy.statistics
     return other.train(policy.training)

@@ -170,9 +170,8 @@ def _trusted_code(group: Group, runs: Mapping[str, Any], trust_code: bool) -> se
     allowed = set[str]()
     for run, record in runs.items():
         if code := names_of_outside_code(record["groups"].get(group.name, {}).get("model")):
-            allowed |= code & names_of_outside_code(
-                trusted_config(RunFolder.find(split_checkpoint(run)[0])[0], trust_code)
-            )
+            folder = RunFolder.find(split_checkpoint(run)[0])[0]
+            allowed |= code & names_of_outside_code(trusted_config(folder, trust_code))
     return allowed
 
 

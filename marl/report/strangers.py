@@ -73,16 +73,13 @@ def with_strangers(
     return pd.DataFrame(rows), notes
 
 
-def disjoint_pairs(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _disjoint_pairs(first: Sequence[_Seed], second: Sequence[_Seed]) -> list[tuple[_Seed, _Seed]]:
     """Pair runs in order, whatever their scores, so that no seed occurs twice and neither run has met the other."""
-    pairs: list[tuple[Any, Any]] = []
-    used: set[int] = set()
-    seeds = {run.seed for run in first}
-    # Partners whose seeds the first runs lack come first, which leaves the most pairs.
-    partners = sorted(second, key=lambda run: run.seed in seeds)
-    for one, other in itertools.product(
-        sorted(first, key=lambda run: any(run.seed == x.seed for x in second)), partners
-    ):
+    pairs, used = [], set[int]()
+    # The seeds that only one side has go first, which leaves the most pairs.
+    shared = {run.seed for run in first} & {run.seed for run in second}
+    ones, others = (sorted(runs, key=lambda run: run.seed in shared) for runs in (first, second))
+    for one, other in itertools.product(ones, others):
         if len({one.seed, other.seed} - used) == 2 and not (one.has_met(other) or other.has_met(one)):
             pairs.append((one, other))
             used |= {one.seed, other.seed}
@@ -91,7 +88,7 @@ def disjoint_pairs(first: Sequence[Any], second: Sequence[Any]) -> list[tuple[An
 
 def _play(first: pd.DataFrame, second: pd.DataFrame, metric: str, trust_code: bool) -> list[dict[str, Any]]:
     """Return the estimate for the first configuration's runs and that for the second's, or none without a pair."""
-    pairs = disjoint_pairs(*(list(map(_Seed, runs["run"], runs["seed"])) for runs in (first, second)))
+    pairs = _disjoint_pairs(*(list(map(_Seed, runs["run"], runs["seed"])) for runs in (first, second)))
     if not pairs:
         return []
     folders = [run.folder for pair in pairs for run in pair]

@@ -120,6 +120,21 @@ def test_seats_in_an_env_that_is_no_game(brief):
     assert scores["return/learners"] == pytest.approx(scores["won"] - scores["lost"]) and 0 < scores["won"] < 1
 
 
+@pytest.mark.slow
+def test_the_commands_take_a_run_with_seats_and_export_the_learner(cli):
+    pytest.importorskip("onnxruntime")
+    keys = "task=spread task.max_steps=3 channel.vocab_size=2 groups.agent.policy=random groups.agent.seats=random"
+    assert cli(f"train {keys} frames=1 num_envs=4 eval.episodes=4 device=cpu run_dir=run")[0] == 0
+    for line in (
+        f"explain {keys}",
+        "record run --episodes 2 --gif-episodes 0",
+        "language run",
+        "eval run task.max_steps=2",
+    ):
+        assert cli(line)[0] == 0, line
+    assert marl.export_policy("run", "out")["agent"]["verified"]["decisions"] == 4 * 3 * 3
+
+
 def test_a_script_is_told_where_its_action_counts(brief):
     counts = []
 
