@@ -16,7 +16,7 @@ from torch import Tensor
 from marl.config.schema import bare_task, wrap_task
 from marl.envs.tasks import Task, open_env, whole_blocks
 from marl.errors import UserError
-from marl.evaluation.conditions import adapted, trained_task
+from marl.evaluation.conditions import adapted, trained_task, unseated
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.trained import load_policy
 from marl.export import Format
@@ -53,7 +53,7 @@ def export_run(
     policy, folder = load_policy(run, checkpoint, "cpu", trust_code, accept_changes), Path(out).expanduser()
     for actor in (actor for actor in policy.actors if actor.draws):
         log(f"Note: '{actor.group.name}' has no network of its own, so it gets no file.")
-    task = trained_task(policy, task)
+    task, policy = trained_task(policy, task), unseated(policy)
     if policy.contract.block > 1 or whole_blocks(task, 1) > 1:
         policy, task = _with_own_candidates(policy, task)
     kind = UnitySignature if format == "unity" else Signature
