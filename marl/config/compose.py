@@ -134,9 +134,8 @@ def _takes_keys(key: str, given: Collection[str]) -> bool:
 
 def _is_spelt_out(key: str, value: str) -> bool:
     """Whether a value that could be a path is written in Hydra's grammar."""
-    return bool(
-        re.search(r"^(choice\()?['\"]|\$\{", value) or (key.endswith("policy") and re.search(r"(^|[,(])\s*\[", value))
-    )
+    is_list = key.endswith("policy") and re.search(r"(^|[,(])\s*\[", value)  # Other brackets are a glob's.
+    return bool(is_list or re.search(r"^(choice\()?['\"]|\$\{", value))
 
 
 def _alternatives(value: str) -> list[str]:
