@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from marl.config.schema import RunConfig, describe_task
 from marl.errors import UserError
 from marl.evaluation.other_data import require_same_data
@@ -108,8 +110,10 @@ def resume_command(root: Path, config: Mapping[str, Any], ranks: Ranks = ALONE, 
     """Return the command that resumes the runs in `root`. For several nodes it ends in a comment, so print it last."""
     if not all(map(is_importable, targets_in(config))):
         if ranks.size > 1:
-            return "the torchrun command that started it"
-        return f"marl.resume({str(root)!r}, trust_code=True), in the script or notebook that defines its code"
+            with_more = f", with {shlex.join(arguments)}" if arguments else ""
+            return f"the torchrun command that started it{with_more}"
+        call = ", ".join([repr(str(root)), *map(_as_keyword, arguments), "trust_code=True"])
+        return f"marl.resume({call}), in the script or notebook that defines its code"
     command = shlex.join(["marl", "resume", str(root), *arguments])
     if outside_code(config):
         command += " --trust-code"
@@ -123,6 +127,12 @@ def resume_command(root: Path, config: Mapping[str, Any], ranks: Ranks = ALONE, 
         count, comment = "COUNT", f"{comment}; the COUNTs add up to {ranks.size}"
     options = f"--nnodes {ranks.nodes} --nproc-per-node {count} --node-rank NODE --master-addr HOST"
     return f"torchrun {options} -m {command}  # {comment}"
+
+
+def _as_keyword(argument: str) -> str:
+    """Write `--accept-changes` or `compile=auto` as Python takes it."""
+    key, _, value = argument.removeprefix("--").replace("-", "_").partition("=")
+    return f"{key}={yaml.safe_load(value or 'true')!r}"
 
 
 def _latest(folder: RunFolder, config: RunConfig) -> Unfinished:

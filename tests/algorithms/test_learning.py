@@ -27,7 +27,7 @@ SMALL = {"hidden": (32,), "embedding": 16}
 
 
 def score(task, algo, model=None, iterations=40, **settings):
-    settings = {"steps": 8, "lr": 5e-3, "gamma": 0.9} | settings
+    settings = {"steps": 8, "lr": 1e-3 if algo is MAT else 5e-3, "gamma": 0.9} | settings
     if issubclass(algo, OffPolicy):
         settings |= {"warmup_frames": 0, "batch_size": 128, "buffer_size": 4000, "tau": 0.1, "updates": 8}
     settings |= {"exploration_frames": 5000} if issubclass(algo, QLearning) else {}
@@ -41,8 +41,8 @@ def score(task, algo, model=None, iterations=40, **settings):
 
 @pytest.mark.parametrize("algo", [MAPPO, IPPO, MADDPG, IDDPG, MASAC, ISAC, IQL, VDN, QMIX, Reinforce, *SHIPPED])
 def test_every_algorithm_learns_to_signal(algo):
-    settings = {Reinforce: {"iterations": 80, "lr": 2e-2}, MAT: {"lr": 1e-3}}.get(algo, {})
-    assert score(probes.Relay(), algo, **settings) == 1
+    longer = {"iterations": 80, "lr": 2e-2} if algo is Reinforce else {}
+    assert score(probes.Relay(), algo, **longer) == 1
 
 
 class TwoStep(Game):

@@ -1,1 +1,2 @@
+algo: {lr: 3e-3}
 model: {embedding: 32}
