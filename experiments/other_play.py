@@ -6,7 +6,7 @@ Other-play can only remove conventions that depend on the colours' names. So the
 ones with which self-play forms such conventions: a short run with little entropy. Better policies did not have them:
 self-play's best with IPPO's defaults (3.8) and with PQN after 4,000,000 frames (5.5) score the same with the colours
 renamed. Cross-play on those tuning seeds, without and with other-play, was 2.37 and 2.44 for IPPO (4 seeds), and 5.14
-and 4.75 for PQN (3 seeds).
+and 4.75 for PQN (3 seeds). With these keys it was 1.72 and 1.92 (3 seeds), a gain that the seeds below do not repeat.
 """
 
 import sys
