@@ -8,7 +8,7 @@ import torch
 from marl.algorithms.dial import DIAL
 from marl.algorithms.gumbel import Gumbel, garble
 from marl.algorithms.unroll import differentiable_unroll
-from marl.envs.channel import Channel
+from marl.envs.channel import AddedChannel
 from marl.envs.wrappers import Population, WithChannel
 from marl.errors import UserError
 from marl.games.referential import Referential
@@ -35,7 +35,7 @@ def prepared(run):
         SwitchRiddle(),
         TaskAndTalk(answerer_memory=False),
         Population(inner=Referential(), sizes={"speaker": 3, "listener": 2}),
-        WithChannel(inner=Walk(), channel=Channel()),
+        WithChannel(inner=Walk(), channel=AddedChannel()),
     ],
     ids=lambda task: type(task).__name__,
 )
@@ -119,7 +119,7 @@ def test_dial_credits_an_agent_with_what_happens_while_it_waits_not_with_what_ot
 @pytest.mark.parametrize("speaker", ["mlp", "gru"])
 def test_dial_explores_actions_at_random_and_leaves_messages_as_they_are_sampled(speaker):
     def played(exploration):
-        task = WithChannel(inner=SpeakerListener(), channel=Channel())
+        task = WithChannel(inner=SpeakerListener(), channel=AddedChannel())
         run = trainer(task, DIAL(steps=1, exploration=exploration), MLP(speaker=speaker), num_envs=64)
         for weights in run.policy.actors[0].parameters():
             weights.data *= 5  # Far from uniform, which random symbols are.

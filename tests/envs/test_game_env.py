@@ -7,6 +7,7 @@ from torchrl.envs.utils import check_env_specs
 
 import marl
 from marl.algorithms.ppo import MAPPO
+from marl.envs.channel import AddedChannel
 from marl.envs.wrappers import WithChannel
 from marl.games.levers import Levers
 from tests.support import probes
@@ -138,7 +139,7 @@ def test_a_misspelt_hook_is_found_behind_a_channel_and_a_helper_is_left_alone():
         def observe(self, state):
             return {name: self.metric(state) for name in ["agent"]}
 
-    game = WithChannel(inner=Typo(), channel=marl.Channel(vocab_size=2, message_length=1))
+    game = WithChannel(inner=Typo(), channel=AddedChannel(vocab_size=2, message_length=1))
     with pytest.raises(marl.UserError, match=r"^[^\n]*`actives`\. Did you mean `active`[^\n]*$"):
         marl.make_env(game, 2)
 

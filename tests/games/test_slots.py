@@ -14,6 +14,7 @@ from torchrl.envs.utils import check_env_specs
 
 import marl
 from marl.algorithms.dial import DIAL
+from marl.envs.channel import AddedChannel
 from marl.envs.wrappers import WithChannel
 from marl.games.traffic_junction import TrafficJunction
 from marl.methods.commnet import CommNet
@@ -110,7 +111,7 @@ def test_reinforce_ends_a_return_where_the_agent_leaves():
 
 
 def test_dial_does_not_look_ahead_to_the_next_agent():
-    game = WithChannel(inner=Shifts(), channel=marl.Channel(vocab_size=2, message_length=1))
+    game = WithChannel(inner=Shifts(), channel=AddedChannel(vocab_size=2, message_length=1))
     batch = collect(run := trainer(game, DIAL(steps=4, gamma=1)))
     beyond_reward = run.learner.targets(batch)["worker"] - batch["next", "worker", "reward"].squeeze(-1)
     assert (beyond_reward[0, 0] != 0).T.tolist() == [[True, False, True, False], [True, True, True, False]]
