@@ -93,7 +93,8 @@ def _play(first: pd.DataFrame, second: pd.DataFrame, metric: str, trust_code: bo
         return []
     folders = [run.folder for pair in pairs for run in pair]
     samples: list[list[float]] = []
-    with contextlib.closing(Pairings(folders, "best", episodes_for(first.iloc[0]), trust_code)) as pairings:
+    episodes = max(episodes_for(runs.iloc[0]) for runs in (first, second))
+    with contextlib.closing(Pairings(folders, "best", episodes, trust_code)) as pairings:
         contract, learned = pairings.players[0].contract, list(map(sides_learned, pairings.players))
         share = first_side(contract) / contract.n_agents
         for one, other in zip(range(0, len(folders), 2), range(1, len(folders), 2), strict=True):
@@ -117,6 +118,6 @@ def _play(first: pd.DataFrame, second: pd.DataFrame, metric: str, trust_code: bo
     rows = []
     for own in [table.mean(axis=1)] if first is second else [table[0], table[1]]:
         mean, low, high = mean_of(own, metric)
-        counts = {"metric": metric, "pairs": len(own), "episodes": pairings.episodes}
+        counts = {"metric": metric, "pairs": len(own), "episodes": episodes}
         rows.append(counts | {"mean": mean, "mean_low": low, "mean_high": high})
     return rows
