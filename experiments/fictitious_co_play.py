@@ -4,6 +4,9 @@ python -m experiments.fictitious_co_play runs/co_play
 
 Self-play seeds 0 to 9 give the pool, and the first five of them stand for self-play. Seeds 10 to 17 are the held-out
 partners. The keys were chosen on seeds from 100. Starts are fixed, so greedy cooks need one episode with each partner.
+
+The learners come to rely on a partner who can cook: two of them together serve nothing. If they sample their actions,
+they score 200 (182 to 218) with the held-out partners, and self-play 69 (-16 to 153).
 """
 
 import statistics
