@@ -240,3 +240,9 @@ def test_restarted_ranks_agree_on_a_new_name_in_the_store_of_the_dead_ones():
             (name,) = set(threads.map(lambda rank: Ranks(3, rank)._name_attempt(store, 60), range(3)))
         names.append(name)
     assert names[0] != names[1]
+
+
+def test_the_advice_to_resume_code_from_a_notebook_keeps_its_arguments():
+    config = {"task": {"_target_": "__main__.Mine"}}
+    advice = resume_command(Path("run"), config, Ranks(), "compile=auto", "--accept-changes")
+    assert advice.startswith("marl.resume('run', compile='auto', accept_changes=True, trust_code=True)")

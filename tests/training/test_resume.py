@@ -55,9 +55,3 @@ def test_resuming_a_finished_run_changes_nothing(brief):
 def test_a_change_that_would_make_another_run_is_refused(brief, change, message):
     with pytest.raises(marl.UserError, match=message):
         marl.resume(brief(), **change)
-
-
-def test_the_advice_to_resume_code_from_a_notebook_keeps_its_arguments():
-    config = {"task": {"_target_": "__main__.Mine"}}
-    advice = resume_command(Path("run"), config, Ranks(), "compile=auto", "--accept-changes")
-    assert advice.startswith("marl.resume('run', compile='auto', accept_changes=True, trust_code=True)")
