@@ -1,0 +1,1 @@
+model: {memory_size: 32}
