@@ -46,6 +46,7 @@ struct Layer {
     long n_in, n_out, member;
     Packed packed_weight, packed_bias;
     Block weight, bias, sums;
+    Sparse sparse;
 
     void start(const Tensor* parameters) {
         *this = {parameters[0], parameters[1], parameters[0].rows, parameters[0].columns, -1};
@@ -56,7 +57,8 @@ struct Layer {
             weight = packed_weight.of(weights.of(member = own), n_in, n_out, n_in, scratch);
             bias = {packed_bias.of(biases.of(own), 1, n_out, 1, scratch).data, 0};
         }
-        product(rows, x.data ? n_in : 0, n_out, x, weight, bias, out);
+        if (sparse.read(x, rows, n_in, n_out, BLOCK, scratch)) sparse.multiply(n_out, weight, bias, out);
+        else product(rows, x.data ? n_in : 0, n_out, x, weight, bias, out);
     }
 
     // `sums` has the gradient of the weight, and then that of the bias. An empty `x` counts as zeros.
@@ -64,7 +66,11 @@ struct Layer {
         static float one = 1;
         if (!sums.data) sums = scratch.take(n_in + 1, n_out);
         Block start = first ? Block{} : sums;
-        product(n_in, x.data ? rows : 0, n_out, x.transposed(), gradient, start, sums);
+        if (sparse.read(x, rows, n_in, n_out, BLOCK, scratch)) {
+            if (first) __builtin_memset(sums.data, 0, 4 * n_in * sums.row);
+            sparse.add_transposed(n_out, gradient, sums);
+        } else
+            product(n_in, x.data ? rows : 0, n_out, x.transposed(), gradient, start, sums);
         product(1, rows, n_out, {&one, 0, 0}, gradient, start.from(n_in), sums.from(n_in));
     }
 
@@ -76,10 +82,11 @@ struct Layer {
 
     // `total` has the weight's gradient and then the bias's, unpadded. Returns its end.
     __attribute__((noinline)) float* add_to(float* total, bool first) const {
-        for (long i = 0; i <= n_in; i++, total += n_out) {
+        const long rows = n_out == sums.row ? 1 : n_in + 1, length = (n_in + 1) * n_out / rows;
+        for (long i = 0; i < rows; i++, total += length) {
             float* sum = sums[i];
 #pragma omp simd
-            for (long j = 0; j < n_out; j++) total[j] = first ? sum[j] : total[j] + sum[j];
+            for (long j = 0; j < length; j++) total[j] = first ? sum[j] : total[j] + sum[j];
         }
         return total;
     }

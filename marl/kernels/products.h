@@ -124,3 +124,90 @@ struct Packed {
         return spare;
     }
 };
+
+// Writes the places of the nonzeros among `n` numbers, and may write a vector beyond them. Returns their end.
+INLINE int* list_nonzeros(const float* x, long n, int* found) {
+    long j = 0;
+#if defined(__AVX512F__)
+    typedef int Places __attribute__((vector_size(64), aligned(4), may_alias));
+    for (Places places = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; j + 16 <= n; j += 16, places += 16) {
+        unsigned short bits = __builtin_ia32_cmpps512_mask(*(const Vector*)(x + j), Vector{}, /* != */ 4, -1, 4);
+        *(Places*)found = __builtin_ia32_compresssi512_mask(places, places, bits);
+        found += __builtin_popcount(bits);
+    }
+#elif defined(__AVX__)
+    for (; j + 64 <= n; j += 64) {
+        unsigned long bits = 0;
+#pragma GCC unroll 8
+        for (int k = 0; k < 64; k += 8)
+            bits |= (unsigned long)__builtin_ia32_movmskps256((Vector)(*(const Vector*)(x + j + k) != 0)) << k;
+        for (; bits; bits &= bits - 1) *found++ = j + __builtin_ctzl(bits);
+    }
+#endif
+    for (; j < n; j++) *found = j, found += x[j] != 0;
+    return found;
+}
+
+// Products with a matrix that is mostly zeros, as grids and one-hot codes are. They add the same terms in the same order
+// as `product`, so which of the two is used changes no bit.
+struct Sparse {
+    static constexpr long NARROWEST = 128, ONE_IN = 8;
+    Block matrix;
+    long rows;
+    int *starts, *columns;  // Row i has its nonzeros in columns[starts[i]] up to columns[starts[i + 1]].
+
+    // Finds the nonzeros in rows of `n` contiguous numbers. Returns false as soon as it is plain that a product with
+    // `width` columns would gain nothing.
+    bool read(Block x, long count, long n, long width, long most_rows, Scratch& scratch) {
+        if (n < NARROWEST || width < 2 * LANES || !x.data) return false;
+        if (!starts) starts = (int*)scratch.take(1, most_rows + 1).data;
+        if (!columns) columns = (int*)scratch.take(most_rows / ONE_IN + 2, n).data;
+        matrix = x, rows = count, starts[0] = 0;
+        for (long i = 0; i < rows; i++) {
+            starts[i + 1] = list_nonzeros(x[i], n, columns + starts[i]) - columns;
+            if (starts[i + 1] * ONE_IN > (i + 1) * n) return false;
+        }
+        return true;
+    }
+
+    // out = start + matrix b, in `width` columns.
+    void multiply(long width, Block b, Block start, Block out) const {
+        long j = 0;
+        for (; j + 4 * LANES <= width; j += 4 * LANES) gather<4>(b.from(0, j), start.from(0, j), out.from(0, j));
+        for (; j < width; j += LANES) gather<1>(b.from(0, j), start.from(0, j), out.from(0, j));
+    }
+
+    // out += matrix' b, in `width` columns.
+    void add_transposed(long width, Block b, Block out) const {
+        long j = 0;
+        for (; j + 4 * LANES <= width; j += 4 * LANES) scatter<4>(b.from(0, j), out.from(0, j));
+        for (; j < width; j += LANES) scatter<1>(b.from(0, j), out.from(0, j));
+    }
+
+    template <int VECTORS> __attribute__((noinline)) void gather(Block b, Block start, Block out) const {
+        for (long i = 0; i < rows; i++) {
+            Vector sums[VECTORS];
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; v++) sums[v] = ((Vector*)start[i])[v];
+            for (long k = starts[i]; k < starts[i + 1]; k++)
+#pragma GCC unroll 4
+                for (int v = 0; v < VECTORS; v++) sums[v] += matrix[i][columns[k]] * ((Vector*)b[columns[k]])[v];
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; v++) ((Vector*)out[i])[v] = sums[v];
+        }
+    }
+
+    template <int VECTORS> __attribute__((noinline)) void scatter(Block b, Block out) const {
+        for (long i = 0; i < rows; i++) {
+            Vector row[VECTORS];
+#pragma GCC unroll 4
+            for (int v = 0; v < VECTORS; v++) row[v] = ((Vector*)b[i])[v];
+            for (const int *k = columns + starts[i], *end = columns + starts[i + 1]; k < end; k++) {
+                float x = matrix[i][*k];
+                Vector* sums = (Vector*)out[*k];
+#pragma GCC unroll 4
+                for (int v = 0; v < VECTORS; v++) sums[v] += x * row[v];
+            }
+        }
+    }
+};

@@ -79,6 +79,10 @@ def assert_all_right(target=CPU, device="cpu"):
             network, x = layer(MLP, members, sizes, activation), normal(members, rows, sizes[0])
             fits = not target.gpu or len(sizes) < 5
             check(MLP.forward, network, x, expected=["mlp", "mlp_backward"] if fits else None)
+    if not target.gpu:  # Mostly zeros, but for one row, whose block takes the dense product.
+        x = normal(2, 403, 141)
+        x[:, 1:] *= x[:, 1:].abs() > 2
+        check(MLP.forward, layer(MLP, 2, (141, 83, 3), "tanh"), x)
     for members, outer, steps, inner, size in RECURRENCES:
         for gates in (3, 4):
             lead, width = (members, outer, steps, inner), size * (gates - 2)
@@ -237,6 +241,16 @@ def test_an_lstms_states_can_be_viewed_and_updated_in_place_as_torchs_can():
     plain, x = use_plain_rnns(copy.deepcopy(theirs := nn.LSTM(3, 4))), normal(2, 5, 3)
     results = [[state.relu_().view(-1) for state in lstm(x)[1]] for lstm in (plain, theirs)]
     torch.testing.assert_close(*results)
+
+
+@needs_compiler
+def test_skipping_the_zeros_of_an_input_changes_no_bit():
+    network, x = layer(MLP, 1, (141, 83, 3), "tanh"), normal(1, 50, 141)
+    sparse = x * (x.abs() > 2)
+    program = compiled(lambda x: [network(x)], x)
+    skipped = program(sparse)[0].clone()
+    # A full first row makes the whole block take the dense product.
+    assert torch.equal(program(torch.cat([x[:, :1], sparse[:, 1:]], 1))[0][:, 1:], skipped[:, 1:])
 
 
 def test_nan_passes_through():
