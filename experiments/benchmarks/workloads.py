@@ -52,6 +52,11 @@ WORDS = (
     "after every symbol. It trains on each batch once, whereas marl first "
     "plays the batch in the env and then replays it for the gradient.",
 )
+OVERCOOKED = (
+    "On Overcooked, JaxMARL's feed-forward baseline steps its overcooked_v2, whose rules and 600 inputs marl has, in "
+    "place of its first Overcooked, with 520. marl's critic has one more input. marl skips the inputs that are zero, "
+    "which its share of the matrix peak counts as work.",
+)
 SMAX = (
     "On SMAX, both sides' actors and critics have a GRU of 128, and as many weights to within 1%. JaxMARL has a layer "
     "before its GRU, where marl's hidden layer sees the observation beside the memory. JaxMARL runs its critic for "
@@ -72,6 +77,9 @@ WORKLOADS = {
         {(OURS, 1): 160, ("BenchMARL", 1): 5, ("JaxMARL", 1): 80, (OURS, 10): 30},
         (Target("BenchMARL", 22), Target("JaxMARL", 2.5), Target("BenchMARL", 45, 10)),
         SPREAD,
+    ),
+    "overcooked": Workload(
+        "bench_overcooked", {(OURS, 1): 160, ("JaxMARL", 1): 80}, (Target("JaxMARL", 2),), OVERCOOKED
     ),
     "smax": Workload("bench_smax", {(OURS, 1): 3, ("JaxMARL", 1): 3}, (Target("JaxMARL", 2),), SMAX),
     "pqn": Workload("bench_pqn", {(OURS, 1): 25, ("JaxMARL", 1): 12}, (Target("JaxMARL", 2),), PQN),

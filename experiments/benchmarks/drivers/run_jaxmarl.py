@@ -25,6 +25,15 @@ def feed_forward_ippo(script: str, env: str, hidden: list[int], folder: Path, ou
     return runpy.run_path(str(folder / f"IPPO/{script}.py"))["make_train"](config)
 
 
+def ippo_on_overcooked(folder: Path, ours: Config, frames: int) -> Callable:
+    if (ours["model"]["hidden"], ours["task"]["observation"]) != ([64, 64], "flat"):
+        raise ValueError("JaxMARL's baseline has hidden layers of [64, 64] on the flat grid, and the preset has not.")
+    config = _read(folder / "IPPO/config/ippo_ff_overcooked.yaml") | _ppo_keys(ours, frames)
+    config |= {"ENV_NAME": "overcooked_v2", "ENV_KWARGS": {"layout": ours["task"]["layout"]}}
+    config["REW_SHAPING_HORIZON"] = ours["schedules"]["task.shaping_left"]["frames"][-1]
+    return runpy.run_path(str(folder / "IPPO/ippo_ff_overcooked.py"))["make_train"](config)
+
+
 def recurrent_mappo_on_smax(folder: Path, ours: Config, frames: int) -> Callable:
     width = ours["model"]["memory_size"]
     if ours["model"]["hidden"] != [width]:
@@ -50,6 +59,7 @@ BASELINES = {
     ("Spread", "IPPO"): functools.partial(feed_forward_ippo, "ippo_ff_mpe", "MPE_simple_spread_v3", [64, 64]),
     # This one shares its first layer with the critic.
     ("Hanabi", "IPPO"): functools.partial(feed_forward_ippo, "ippo_ff_hanabi", "hanabi", [512, 512]),
+    ("Overcooked", "IPPO"): ippo_on_overcooked,
     ("Smax", "MAPPO"): recurrent_mappo_on_smax,
     ("Spread", "PQN"): pqn_on_spread,
 }
