@@ -24,6 +24,7 @@ class Lever(SymmetricGame):
     n_levers: Annotated[int, Field(ge=2, le=4096)] = 10
     odd_payoff: NonNegative = 0.9
     max_steps: ClassVar[None] = None  # type: ignore[misc]
+    one_shot = True
 
     def specs(self) -> dict[str, Agents]:
         return {"player": Agents(Unbounded(1), Categorical(self.n_levers), n=2)}

@@ -96,7 +96,7 @@ def test_the_dial_loss_by_hand(max_steps, tell, target):
     """On the first day, waiting meets a time limit and still has a future, while telling ends the game wrongly."""
     run = trainer(SwitchRiddle(max_steps=max_steps), DIAL(steps=2, gamma=0.9, exploration=0))
     always_output(run.policy.actors[0].body, [0.0, 0, 2 - 2 * tell, 2 * tell])  # The switch, then wait and tell.
-    always_output(run.learner.loss.target_actors[0].body, [9.0, 9, 3, 5])
+    always_output(run.learner.target_actors[0].body, [9.0, 9, 3, 5])
     assert run.learner.loss(prepared(run))["loss_q"].item() == pytest.approx((target - 2) ** 2)
 
 
@@ -104,7 +104,7 @@ def test_dial_credits_an_agent_with_what_happens_while_it_waits_not_with_what_ot
     """All expect 5. The game ends with 0 after six days, which whoever does not visit again must see in the target."""
     run = trainer(SwitchRiddle(), DIAL(steps=6, gamma=0.5, exploration=0))
     always_output(run.policy.actors[0].body, [0.0, 0, 1, 0])
-    always_output(run.learner.loss.target_actors[0].body, [0.0, 0, 5, 3])
+    always_output(run.learner.target_actors[0].body, [0.0, 0, 5, 3])
     batch = prepared(run)
     active = batch["prisoner", "active"]
     visitors = active[0].int().argmax(-1).tolist()
@@ -113,7 +113,7 @@ def test_dial_credits_an_agent_with_what_happens_while_it_waits_not_with_what_ot
         for days in visitors
         for day, who in enumerate(days)
     ]
-    assert run.learner.loss.targets(batch)["prisoner"][active].tolist() == expected
+    assert run.learner.targets(batch)["prisoner"][active].tolist() == expected
 
 
 @pytest.mark.parametrize("speaker", ["mlp", "gru"])
@@ -200,3 +200,11 @@ def test_learning_from_the_right_answers_refuses_a_reward_that_it_would_ignore(b
     with pytest.raises(UserError, match=r"task\.reward is set.*algo\.ignore_reward=true"):
         brief(task, algo, **keys)
     assert brief(task, algo, **keys, **{"algo.ignore_reward": True}).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("method", ["critic_loss", "td_target"])
+def test_a_subclass_of_dial_changes_a_term(method):
+    variant = type("Variant", (DIAL,), {method: lambda self, *inputs: getattr(DIAL, method)(self, *inputs) + 1})
+    runs = [trainer(Referential(), kind(steps=2)) for kind in (DIAL, variant)]
+    plain, changed = (run.learner.loss(run.learner.prepare(collect(run)))["loss_q"].item() for run in runs)
+    assert changed == pytest.approx(plain + 1) if method == "critic_loss" else changed > plain + 0.9
