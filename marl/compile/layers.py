@@ -32,7 +32,8 @@ def mlp_fits(widths: Sequence[int], target: Target) -> bool:
     # It holds the weights' gradients in registers.
     padded = [max(16, 1 << (n - 1).bit_length()) for n in widths]
     sizes = [n * m for n, m in itertools.pairwise(padded)]
-    return max(padded) <= 256 and max(sizes) <= 2**14 and sum(sizes) <= 26_000
+    # The weights and 16 rows must fit into the 99 KB of shared memory that the smallest cards give a block.
+    return max(padded) <= 256 and max(sizes) <= 2**14 and 4 * (sum(sizes) + 16 * max(padded)) <= 99 * 1024
 
 
 class FusedLayers(TorchFunctionMode):
