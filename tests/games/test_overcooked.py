@@ -315,3 +315,18 @@ def test_a_file_that_is_no_layout_is_refused(saved, message):
     Path("kitchen.txt").write_bytes(saved)
     with pytest.raises(marl.UserError, match=message):
         Overcooked(layout="kitchen.txt")
+
+
+@pytest.mark.slow
+def test_the_defaults_learn_cramped_room():
+    run = marl.train("overcooked", frames=256_000, progress=False, **{"eval.episodes": 1})
+    assert run.summary["eval"]["return"] >= 160  # Random play serves a soup in one episode of twenty.
+
+
+@pytest.mark.slow
+def test_the_papers_preset_trains_with_an_added_channel(brief):
+    small = {"num_envs": 2, "algo.steps": 4, "algo.minibatches": 1, "algo.epochs": 1, "task.max_steps": 4}
+    preset = {"experiment": "overcooked_v2", "task": "overcooked", "algo": "ippo", "channel.vocab_size": 2}
+    run = brief(**preset, **small, frames=8)
+    assert run.config["task"]["layout"] == "test_time_simple"
+    assert {128 * 39, 32 * 32 * 3 * 3, 128 * 32 * 5 * 5} <= {x.numel() for x in marl.load(run).parameters()}
