@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 NATIVE = "digits foraging hanabi hummingbird lever levers matrix negotiation predator_prey reconstruction reference"
 NATIVE += " referential speaker_listener spread switch_riddle tag task_and_talk traffic_junction"
 JOBS = [f"task={task}" for task in NATIVE.split()]
+JOBS += ["task=rware", "task=overcooked task.layout=test_time_simple"]
 JOBS += [f"task={task} algo=reinforce" for task in ("tsp", "knapsack", "shopping")]
 JOBS += [
     f"task=spread {keys}" for keys in ("algo=maddpg", "algo=masac", "algo=iql", "algo=qmix", "model=gru", "model=lstm")

@@ -15,6 +15,7 @@ TASKS += ["tsp", "knapsack", "shopping"]
 TASKS += [f"{name} {SHORT}" for name in ("speaker_listener", "reference", "spread", "hummingbird")]
 TASKS += [f"spread {SHORT} channel.vocab_size=4", "referential +population.sizes.speaker=2 task.n_candidates=30"]
 TASKS += [f"reference {SHORT} task.continuous_actions=true", "matrix task.payoffs=[[[1,2],[3,4]],[[5,6],[7,8]]]"]
+TASKS += [f"overcooked {SHORT} task.layout=grounded_coord_simple", f"rware {SHORT}"]
 
 
 def scenes(cli, task):

@@ -98,6 +98,7 @@ _GENERATIONS = {"sizes": {"speaker": 2}, "reset": ["speaker", "listener"], "rese
 _POINTS = {"task.instances": f"{__name__}.sets_of_points", "task.reward": f"{__name__}.first_pick"}
 _FALLING = marl.Schedule(frames=[0, 64], values=[0.1, 0.01])
 _SHORT = {"task.max_steps": 3}
+_KITCHEN = {"task.layout": "test_time_simple", "task.other_play": True}
 
 GAMES = {
     "referential": ("referential", "mappo", {"seeds": [0, 1], "task.distractors": "hard"}),
@@ -136,6 +137,8 @@ GAMES = {
     "predator_prey": ("predator_prey", "ippo", _SHORT | _models(memory_size=4, vocab_size=3) | {"model": "ic3net"}),
     "levers": ("levers", "reinforce", {"model": "commnet", "task.pool": 9} | _models(memory_size=4, bandwidth=2)),
     "foraging": ("foraging", "mappo", _SHORT | _models(memory_size=4, radius=3.0, position=[6, 7]) | {"model": "gnn"}),
+    "overcooked": ("overcooked", "mappo", _SHORT | _KITCHEN | _models(memory_size=4) | {"model": "commnet"}),
+    "rware": ("rware", "ippo", _SHORT | {"task.n_agents": 3, "channel": _ENDS}),
     "tag": ("tag", "ippo", _SHORT),
     "hanabi": ("hanabi", "mappo", {}),
     "negotiation": ("negotiation", "mappo", {}),

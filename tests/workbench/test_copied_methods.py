@@ -55,6 +55,12 @@ CASES = [
         for name in ("signalling", "listening")
     ),
     ("action_entropy.ActionEntropy", STACK, None, lambda x: {"losses": {"bonus": x()}}),
+    (
+        "overcooked_cnn.OvercookedCNN",
+        {"task": "overcooked", "task.observation": "grid", "task.max_steps": 4, "algo.steps": 4, "algo.minibatches": 1},
+        None,
+        lambda x: {"model.encoder": x},
+    ),
     ("resets.PopulationResets", STACK, RESETS, lambda x: {"callbacks": [x(["speaker"], 32, 2)]}),
     ("schedules.Schedules", STACK, {"schedules": FALLING}, lambda x: {"callbacks": [x(FALLING)]}),
     ("language_logging.LanguageLogging", {}, {}, lambda x: {"callbacks": [x()]}),
