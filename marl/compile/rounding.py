@@ -17,8 +17,8 @@ _SUMS = _PRODUCTS | {"sum", "mean", "cumsum", "mv", "dot", "convolution", "addcm
 _SUMS |= {"index_add", "scatter_add", "embedding_dense_backward"}
 """Their error is in proportion to the sum of their terms' sizes, however small the result."""
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "silu", "softplus", "pow", "rsqrt", "_softmax"}
-_FUNCTIONS |= {"linalg_vector_norm", "tanh_backward", "sigmoid_backward"}
-"""Their error is in proportion to the result."""
+_FUNCTIONS |= {"sqrt", "linalg_vector_norm", "tanh_backward", "sigmoid_backward"}
+"""Their error is in proportion to the result. Even torch's `sqrt` does not always give the nearest float."""
 _CENTRED = {"_log_softmax", "native_layer_norm"}
 """They subtract numbers of about 1."""
 _CANCELLING = {"_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"}

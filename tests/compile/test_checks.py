@@ -46,6 +46,18 @@ def test_a_step_that_rounding_alone_decides_is_excused_but_not_one_beside_it():
     assert not steps.any()
 
 
+def test_a_comparison_that_the_last_bit_of_a_square_root_decides_is_excused():
+    squares = torch.tensor([2.0, 3.0])
+    roots = squares.sqrt()
+
+    def eager(x):
+        return [x.sqrt() < roots]
+
+    verify(lambda x: [torch.tensor([True, False])], eager, [squares], [], CPU)
+    with pytest.raises(NotCompiled, match="differs from eager"):
+        verify(lambda x: [torch.tensor([True, False])], eager, [squares * 1.0001], [], CPU)
+
+
 @pytest.mark.parametrize(
     ("close", "flipped", "passes"), [([5], [5], True), ([5], [6], False), (range(9), range(9), False)]
 )
