@@ -29,9 +29,10 @@ SETTINGS = [{"scenario": name} for name in SCENARIOS] + [
     {"scenario": "smacv2_5_units", "walls_cause_death": False},
 ]
 TOLERANCE = 1e-4
-NUDGE, NUDGES, MOST_NUDGED = 1e-5, 50, 0.002
-"""Rounding decides whether a unit at the very edge of a range is in it. So a step that differs is tried again with
-positions that are moved by up to NUDGE. At most the share MOST_NUDGED of a setting's steps may need that."""
+NUDGE, NUDGES, MOST_NUDGED = 2e-6, 50, 0.002
+"""Rounding decides whether a unit at the very edge of a range is in it, and a crowd amplifies it. So a step that
+differs is tried again with positions that are moved by up to NUDGE, about their last bit. At most the share MOST_NUDGED
+of a setting's steps may need that."""
 
 
 class Replay:
@@ -97,6 +98,8 @@ def compare_starts(game, recorded):
     def statistics(position, kind):
         pairs = [(0, 1), (0, game.n_allies), (-2, -1)]
         numbers = {f"distance of units {i} and {j}": (position[:, i] - position[:, j]).norm(dim=-1) for i, j in pairs}
+        # Many units just touch, and rounding would tell those equal distances apart.
+        numbers = {name: (x * 1024).round() for name, x in numbers.items()}
         numbers |= {f"{'xy'[axis]} of unit {i}": position[:, i, axis] for i in (0, -1) for axis in (0, 1)}
         numbers |= {f"kind of unit {i}": x for i, x in enumerate(kind.T)}
         return numbers | {"like opponents": (kind[:, : game.n_allies].sum(1) == kind[:, game.enemies].sum(1)).int()}

@@ -23,6 +23,8 @@ STOP, FIRST_ATTACK = 4, 5
 TICKS, TICK = 8, 1 / 16
 """A step is so many ticks of so many seconds, in which every unit keeps to its action."""
 WIN_BONUS = 1.0
+GRAIN = 2.0**-20
+"""About the precision of a position in 32 bits."""
 OWN_FEATURES, SEEN_FEATURES = 4 + len(UNITS), 7 + len(UNITS)
 
 
@@ -89,7 +91,7 @@ class Smax(Game):
         position, health, cooldown = state["position"], state["health"], state["cooldown"]
         for jitter in rng.uniform(TICKS, len(self.numbers), low=-TICK, high=2 * TICK).unbind(1):
             alive = health > 0
-            in_range = _length(position.take_along_dim(target[..., None], 1) - position) < unit.attack_range
+            in_range = _within(_places(position, target) - position, unit.attack_range)
             fires = attacks & alive & alive.gather(1, target) & in_range & (cooldown <= 0)
             health = health.scatter_add(1, target, -unit.damage * fires).clamp_min(0)
             cooldown = torch.where(fires, unit.cooldown + jitter, cooldown - TICK)
@@ -114,7 +116,7 @@ class Smax(Game):
             conduct = conduct * ~self.is_enemy[:, None]
 
         offset = position[:, self.others] - position[:, self.allies, None]
-        visible = (_length(offset) < sight) & alive[:, self.others] & alive[:, self.allies, None]
+        visible = _within(offset, sight) & alive[:, self.others] & alive[:, self.allies, None]
         details = torch.cat([conduct, cooldown, kind], -1)
         seen = torch.cat([health[:, self.others], offset / sight[..., None], details[:, self.others]], -1)
         own = torch.cat([health, position / SIDE, cooldown, kind], -1) * alive[..., None]
@@ -123,7 +125,7 @@ class Smax(Game):
     def action_mask(self, state: State) -> ByGroup:
         unit, position, alive = self._units(state["kind"]), state["position"], state["health"] > 0
         reach = torch.minimum(unit.attack_range[:, self.allies], self._sight(unit))
-        in_range = _length(position[:, None, self.enemies] - position[:, self.allies, None]) < reach[..., None]
+        in_range = _within(position[:, None, self.enemies] - position[:, self.allies, None], reach[..., None])
         acts = alive[:, self.allies, None]
         can_attack = acts & in_range & alive[:, None, self.enemies]
         return {"ally": torch.cat([acts.expand(-1, -1, STOP), torch.ones_like(acts), can_attack], -1)}
@@ -178,16 +180,16 @@ class Smax(Game):
         Otherwise it walks towards a random ally in sight, or else towards the point opposite to where it started.
         """
         allies, own = state["position"][:, self.allies], state["position"][:, self.enemies]
-        distance = _length(allies[:, None] - own[:, :, None])
-        visible = (distance < unit.sight[:, self.enemies, None]) & (state["health"][:, None, self.allies] > 0)
-        in_range = visible & (distance < unit.attack_range[:, self.enemies, None])
+        offset = allies[:, None] - own[:, :, None]
+        visible = _within(offset, unit.sight[:, self.enemies, None]) & (state["health"][:, None, self.allies] > 0)
+        in_range = visible & _within(offset, unit.attack_range[:, self.enemies, None])
 
-        chased = allies.take_along_dim(_any_of(visible, rng)[..., None], 1)
+        chased = _places(allies, _any_of(visible, rng))
         way = torch.where(visible.any(-1, keepdim=True), chased, state["enemy_goal"]) - own
         move = (way[:, :, None] * self.moves[:STOP]).sum(-1).argmax(-1)
 
         if self.attack_mode == "closest":
-            target = torch.where(in_range, distance, torch.inf).argmin(-1)
+            target = torch.where(in_range, _squared_length(offset), torch.inf).argmin(-1)
         else:
             target = _any_of(in_range, rng)
         last = self._targets(state["action"])[:, self.enemies]
@@ -221,17 +223,33 @@ class Smax(Game):
         return alive[:, self.allies].sum(1), alive[:, self.enemies].sum(1)
 
 
-def _length(vectors: Tensor) -> Tensor:
-    x, y = vectors.unbind(-1)
-    return (x * x + y * y).sqrt()
+def _squared_length(offset: Tensor) -> Tensor:
+    """Units that touch are often equally close, and the rounding of a root would decide between them."""
+    x, y = offset.unbind(-1)
+    return x * x + y * y
+
+
+def _within(offset: Tensor, reach: Tensor) -> Tensor:
+    return _squared_length(offset) < reach * reach
+
+
+def _places(position: Tensor, units: Tensor) -> Tensor:
+    """The positions of the units with these indices `[env, n]`."""
+    return position.gather(1, units[..., None].expand(-1, -1, 2))
 
 
 def _pushed_apart(position: Tensor, radius: Tensor, alive: Tensor) -> Tensor:
-    """Move each of two living units that overlap away from the other, by half of their overlap."""
+    """Move each of two living units that overlap away from the other, by half of their overlap.
+
+    A crowd amplifies rounding errors, so compiled code must repeat this bit for bit. That is why it uses `rsqrt`, which
+    torch rounds as C++ does, and counts pushes in whole `GRAIN`s, whose sum is the same in any order.
+    """
     dx, dy = (x[:, None] - x[:, :, None] for x in position.unbind(-1))  # [env, pushing unit, pushed unit]
-    distance = (dx * dx + dy * dy).sqrt() + 1e-6
-    overlap = ((radius[:, None] + radius[:, :, None]) / distance - 1).relu() * (alive[:, None] & alive[:, :, None])
-    return position + torch.stack([(dx * overlap).sum(1), (dy * overlap).sum(1)], -1) / 2
+    squared = dx * dx + dy * dy + 1e-20
+    distance = squared * squared.rsqrt() + 1e-6
+    overlap = ((radius[:, None] + radius[:, :, None]) / distance - 1).relu()
+    grains = overlap * (alive[:, None] & alive[:, :, None]) * (0.5 / GRAIN)
+    return position + GRAIN * torch.stack([(offset * grains).round().sum(1) for offset in (dx, dy)], -1)
 
 
 def _any_of(allowed: Tensor, rng: Random) -> Tensor:
