@@ -8,6 +8,7 @@
 
 constexpr long BLOCK = 96, SEQUENCES = 24, MOST_LAYERS = 65;
 constexpr long WORK_FOR_THREADS = 1 << 19;  // In multiplications. Less takes about as long as waking a thread.
+constexpr long CACHED = 1 << 17;  // A tensor of fewer numbers is likely to be in the cache, and is not prefetched.
 enum Activation { RELU, TANH };
 
 // A tensor [member, row, column] of contiguous members, as `cpu/program.py` passes it. An absent one has no data.
@@ -16,6 +17,7 @@ struct Tensor {
     long members, rows, columns, stride;
 
     Block of(long member) const { return {data ? data + member * stride : data, columns}; }
+    bool is_large() const { return members * rows * columns >= CACHED; }
 };
 
 // Takes a kernel's arguments in order.
@@ -151,6 +153,10 @@ extern "C" int mlp(const Word* words, long, long threads, long) {
     return 0;
 }
 
+static void prefetch_rows(const Tensor& x, Block of_member, long first) {
+    if (x.is_large() && first < x.rows) ahead.add(of_member[first], least(BLOCK, x.rows - first) * of_member.row);
+}
+
 extern "C" int mlp_backward(const Word* words, long, long threads, long) {
     Reader read{words};
     const long activation = read.integer(), count = read.integer() / 2;
@@ -173,6 +179,11 @@ extern "C" int mlp_backward(const Word* words, long, long threads, long) {
             long m = pieces.member(piece), begin = pieces.begin(piece);
             for (long i = begin; i < pieces.end(piece); i += BLOCK) {
                 long rows = least(BLOCK, x.rows - i);
+                ahead.clear();
+                prefetch_rows(gradient, gradient.of(m), i + BLOCK);
+                prefetch_rows(x, x.of(m), i + BLOCK);
+                prefetch_rows(x_gradient, x_gradient.of(m), i);
+                for (long l = 0; l < count - 1; l++) prefetch_rows(saved, hidden(saved, layers, l, m), i + BLOCK);
                 Block out = last.of(gradient.of(m).from(i), rows, gradient.columns, BLOCK, scratch);
                 for (long l = count - 1; l >= 0; l--) {
                     Block in = (l ? hidden(saved, layers, l - 1, m) : x.of(m)).from(i);
@@ -205,6 +216,10 @@ struct Sequences {
     // Step `t` of a row, in a tensor with so many numbers for each step.
     float* at(const Tensor& x, long member, long row, long t, long numbers) const {
         return x.of(member).data + ((row / inner * steps + t) * inner + row % inner) * numbers;
+    }
+    void prefetch(const Tensor& x, long member, long first, long count, long t, long numbers) const {
+        if (!x.is_large() || t < 0) return;
+        for (long row = first; row < first + count; row++) ahead.add(at(x, member, row, t, numbers), numbers);
     }
     bool worth_threads(const Pieces& pieces) const {
         return pieces.count > 1 && rows.members * rows.rows * steps * size * gates >= WORK_FOR_THREADS;
@@ -263,6 +278,10 @@ extern "C" int recur(const Word* words, long, long threads, long) {
 #pragma omp simd
                             for (long j = 0; j < width; j++) own[j] = last[(t ? 0 : (i + r) * width) + j] * factor;
                     }
+                    ahead.clear();
+                    all.prefetch(inputs, m, i, rows, t, all.gates);
+                    all.prefetch(states, m, i, rows, t, width);
+                    all.prefetch(saved, m, i, rows, t, 4 * size);
                     from_state.forward(m, rows, t || start.data ? state : Block{}, recalled, scratch);
                     for (long r = 0; r < rows; r++) {
                         float *kept = saved.data ? all.at(saved, m, i + r, t, 4 * size) : unsaved, *old = state[r];
@@ -347,6 +366,12 @@ extern "C" int recur_backward(const Word* words, long, long threads, long) {
                         if (of_recalled.data) __builtin_memcpy(all.at(of_recalled, m, i + r, t, gates), recalled[r], 4 * gates);
                     }
                     if (!t && !of_start.data) break;
+                    ahead.clear();
+                    all.prefetch(gradient, m, i, rows, t - 1, width);
+                    all.prefetch(before, m, i, rows, t - 1, width);
+                    all.prefetch(saved, m, i, rows, t - 1, 4 * size);
+                    all.prefetch(of_inputs, m, i, rows, t - 1, gates);
+                    all.prefetch(of_recalled, m, i, rows, t - 1, gates);
                     from_state.backward(m, rows, recalled, {}, through, scratch);
                     for (long r = 0; r < rows; r++) {
                         float *g = carried[r], *more = through[r], factor = keep.data ? *all.at(keep, m, i + r, t, 1) : 1;

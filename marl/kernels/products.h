@@ -25,8 +25,27 @@ struct Block {
     Block transposed() const { return {data, column, row}; }
 };
 
+// The cache lines that this thread will need after its next products. Those prefetch one in each of their steps, so a
+// batch that does not fit in the cache is read while they compute.
+static thread_local struct Ahead {
+    static constexpr long MOST = 4096;
+    const float* lines[MOST];
+    long next, count;
+
+    void clear() { next = count = 0; }
+    __attribute__((noinline)) void add(const float* data, long numbers) {
+        const long more = least((numbers + 15) / 16, MOST - count);
+        const float** own = lines + count;
+#pragma omp simd
+        for (long i = 0; i < more; i++) own[i] = data + 16 * i;
+        count += more;
+    }
+} ahead;
+
 template <int ROWS, int VECTORS>
 static __attribute__((noinline)) void tiles(long rows, long inner, Block a, Block b, Block start, Block out) {
+    constexpr bool prefetches = ROWS * VECTORS >= 12;  // A smaller tile has no load to spare.
+    const float **line = ahead.lines + ahead.next, **end = ahead.lines + ahead.count;
     for (long i = 0; i < rows; i += ROWS) {
         Vector sums[ROWS][VECTORS];
 #pragma GCC unroll 6
@@ -34,22 +53,25 @@ static __attribute__((noinline)) void tiles(long rows, long inner, Block a, Bloc
 #pragma GCC unroll 4
             for (int v = 0; v < VECTORS; v++) sums[r][v] = start.data ? ((Vector*)start[i + r])[v] : Vector{};
         const float *left = a[i], *right = b.data;
-        for (long k = 0; k < inner; k++, left += a.column, right += b.row)
+        for (long k = 0; k < inner; k++, left += a.column, right += b.row) {
+            if (prefetches && line < end) __builtin_prefetch(*line++, 0, 2);
 #pragma GCC unroll 6
             for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 4
                 for (int v = 0; v < VECTORS; v++) sums[r][v] += left[r * a.row] * ((const Vector*)right)[v];
+        }
 #pragma GCC unroll 6
         for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 4
             for (int v = 0; v < VECTORS; v++) ((Vector*)out[i + r])[v] = sums[r][v];
     }
+    if (prefetches) ahead.next = line - ahead.lines;
 }
 
 template <int VECTORS> static void panel(long rows, long inner, Block a, Block b, Block start, Block out) {
     long sixes = rows / 6 * 6, fours = sixes + (rows - sixes) / 4 * 4;
-    tiles<6, VECTORS>(sixes, inner, a, b, start, out);
-    tiles<4, VECTORS>(fours - sixes, inner, a.from(sixes), b, start.from(sixes), out.from(sixes));
+    if (sixes) tiles<6, VECTORS>(sixes, inner, a, b, start, out);
+    if (fours > sixes) tiles<4, VECTORS>(fours - sixes, inner, a.from(sixes), b, start.from(sixes), out.from(sixes));
     tiles<1, VECTORS>(rows - fours, inner, a.from(fours), b, start.from(fours), out.from(fours));
 }
 
