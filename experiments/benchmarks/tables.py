@@ -115,7 +115,7 @@ def runs_table(speed: Speed) -> str:
             )
     compiles = ["Compile, empty caches (s)", "Compile, warm (s)"]
     header = ["Workload", "Run", "Rate", "Parameters", "Updates an iteration", "Start-up (s)", *compiles]
-    return table([*header, "Peak memory (MB)", "Share of matrix peak"], rows)
+    return table([*header, "Peak memory (MB)", "Share of torch's matrix peak"], rows)
 
 
 def notes(speed: Speed) -> str:

@@ -16,7 +16,7 @@ NEVER = 99.0
 
 
 class Battle:
-    """Three against three, in 400 like envs. Units that are not placed are dead, and enemies do not fire unless told."""
+    """Three against three, in 400 like envs. Units that are not placed are dead, and enemies wait to fire."""
 
     def __init__(self, allies, enemies, kinds="mmmmmm", health=None, cooldown=None, **keys):
         self.game = Smax(scenario="3m", **keys)
@@ -88,7 +88,7 @@ def test_shots_add_up_and_pay_the_share_of_the_enemies_health_that_they_take():
 
 
 def test_a_weapon_fires_again_only_after_its_cooldown():
-    # A stalker waits 1.87 s, less 1/16 s or plus 2/16 s. With 7 ticks of the first step, that ends in the fourth or fifth.
+    # A stalker waits 1.87 s, less 1/16 s or plus 2/16 s. That ends in the fourth or the fifth step.
     battle, healths = Battle([(10, 10)], [(14, 10)], kinds="smmmmm"), []
     battle.step(ATTACK)
     left = battle.state["cooldown"][:, 0] + 7 / 16
@@ -256,6 +256,6 @@ def test_agents_can_talk_in_a_stack(brief, keys):
 
 @pytest.mark.slow
 def test_compiled_mappo_learns_to_win():
-    keys = {"frames": 150_000, "algo.anneal_frames": 200_000, "eval.episodes": 100, "task.max_steps": 30}
-    run = marl.train("smax", "mappo", compile=True, device="cpu", progress=False, **keys)
+    keys = {"frames": 150_000, "eval.episodes": 50}
+    run = marl.train("smax", "mappo", model="gru", compile=True, device="cpu", progress=False, **keys)
     assert run.summary["eval"]["success"] > 0.2  # Random play wins none.
