@@ -19,7 +19,7 @@ from marl.training.loop import Trainer
 
 pytestmark = pytest.mark.slow
 NATIVE = "digits foraging hanabi hummingbird lever levers matrix negotiation predator_prey reconstruction reference"
-NATIVE += " referential speaker_listener spread switch_riddle tag task_and_talk traffic_junction"
+NATIVE += " referential smax speaker_listener spread switch_riddle tag task_and_talk traffic_junction"
 JOBS = [f"task={task}" for task in NATIVE.split()]
 JOBS += [f"task={task} algo=reinforce" for task in ("tsp", "knapsack", "shopping")]
 JOBS += [

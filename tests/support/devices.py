@@ -136,6 +136,7 @@ GAMES = {
     "predator_prey": ("predator_prey", "ippo", _SHORT | _models(memory_size=4, vocab_size=3) | {"model": "ic3net"}),
     "levers": ("levers", "reinforce", {"model": "commnet", "task.pool": 9} | _models(memory_size=4, bandwidth=2)),
     "foraging": ("foraging", "mappo", _SHORT | _models(memory_size=4, radius=3.0, position=[6, 7]) | {"model": "gnn"}),
+    "smax": ("smax", "mappo", _SHORT | {"task.scenario": "smacv2_5_units"}),
     "tag": ("tag", "ippo", _SHORT),
     "hanabi": ("hanabi", "mappo", {}),
     "negotiation": ("negotiation", "mappo", {}),
