@@ -139,6 +139,7 @@ GAMES = {
     "foraging": ("foraging", "mappo", _SHORT | _models(memory_size=4, radius=3.0, position=[6, 7]) | {"model": "gnn"}),
     "overcooked": ("overcooked", "mappo", _SHORT | _KITCHEN | _models(memory_size=4) | {"model": "commnet"}),
     "rware": ("rware", "ippo", _SHORT | {"task.n_agents": 3, "channel": _ENDS}),
+    "smax": ("smax", "mappo", _SHORT | {"task.scenario": "smacv2_5_units"}),
     "tag": ("tag", "ippo", _SHORT),
     "hanabi": ("hanabi", "mappo", {}),
     "negotiation": ("negotiation", "mappo", {}),
