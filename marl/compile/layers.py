@@ -32,8 +32,9 @@ def mlp_fits(widths: Sequence[int], target: Target) -> bool:
     # It holds the weights' gradients in registers.
     padded = [max(16, 1 << (n - 1).bit_length()) for n in widths]
     sizes = [n * m for n, m in itertools.pairwise(padded)]
-    # The weights and 16 rows must fit into the 99 KB of shared memory that the smallest cards give a block.
-    return max(padded) <= 256 and max(sizes) <= 2**14 and 4 * (sum(sizes) + 16 * max(padded)) <= 99 * 1024
+    # Beside rows of 256 numbers, more weights overflow the 99 KB of shared memory that smaller cards give a block.
+    most = 18_000 if max(padded) == 256 else 26_000
+    return max(padded) <= 256 and max(sizes) <= 2**14 and sum(sizes) <= most
 
 
 class FusedLayers(TorchFunctionMode):
