@@ -329,4 +329,4 @@ def test_the_papers_preset_trains_with_an_added_channel(brief):
     preset = {"experiment": "overcooked_v2", "task": "overcooked", "algo": "ippo", "channel.vocab_size": 2}
     run = brief(**preset, **small, frames=8)
     assert run.config["task"]["layout"] == "test_time_simple"
-    assert {128 * 39, 32 * 32 * 3 * 3, 128 * 32 * 5 * 5} <= {x.numel() for x in marl.load(run).parameters()}
+    assert {128 * 41, 32 * 32 * 3 * 3, 128 * 32 * 5 * 5} <= {x.numel() for x in marl.load(run).parameters()}
