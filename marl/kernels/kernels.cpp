@@ -8,6 +8,7 @@
 
 constexpr long BLOCK = 96, SEQUENCES = 24, MOST_LAYERS = 65;
 constexpr long WORK_FOR_THREADS = 1 << 19;  // In multiplications. Less takes about as long as waking a thread.
+constexpr long CACHED = 1 << 17;  // A tensor of fewer numbers is likely to be in the cache, and is not prefetched.
 enum Activation { RELU, TANH };
 
 // A tensor [member, row, column] of contiguous members, as `cpu/program.py` passes it. An absent one has no data.
@@ -16,6 +17,7 @@ struct Tensor {
     long members, rows, columns, stride;
 
     Block of(long member) const { return {data ? data + member * stride : data, columns}; }
+    bool is_large() const { return members * rows * columns >= CACHED; }
 };
 
 // Takes a kernel's arguments in order.
@@ -46,6 +48,7 @@ struct Layer {
     long n_in, n_out, member;
     Packed packed_weight, packed_bias;
     Block weight, bias, sums;
+    Sparse sparse;
 
     void start(const Tensor* parameters) {
         *this = {parameters[0], parameters[1], parameters[0].rows, parameters[0].columns, -1};
@@ -56,7 +59,8 @@ struct Layer {
             weight = packed_weight.of(weights.of(member = own), n_in, n_out, n_in, scratch);
             bias = {packed_bias.of(biases.of(own), 1, n_out, 1, scratch).data, 0};
         }
-        product(rows, x.data ? n_in : 0, n_out, x, weight, bias, out);
+        if (sparse.read(x, rows, n_in, n_out, BLOCK, scratch)) sparse.multiply(n_out, weight, bias, out);
+        else product(rows, x.data ? n_in : 0, n_out, x, weight, bias, out);
     }
 
     // `sums` has the gradient of the weight, and then that of the bias. An empty `x` counts as zeros.
@@ -64,7 +68,11 @@ struct Layer {
         static float one = 1;
         if (!sums.data) sums = scratch.take(n_in + 1, n_out);
         Block start = first ? Block{} : sums;
-        product(n_in, x.data ? rows : 0, n_out, x.transposed(), gradient, start, sums);
+        if (sparse.read(x, rows, n_in, n_out, BLOCK, scratch)) {
+            if (first) __builtin_memset(sums.data, 0, 4 * n_in * sums.row);
+            sparse.add_transposed(n_out, gradient, sums);
+        } else
+            product(n_in, x.data ? rows : 0, n_out, x.transposed(), gradient, start, sums);
         product(1, rows, n_out, {&one, 0, 0}, gradient, start.from(n_in), sums.from(n_in));
     }
 
@@ -76,10 +84,11 @@ struct Layer {
 
     // `total` has the weight's gradient and then the bias's, unpadded. Returns its end.
     __attribute__((noinline)) float* add_to(float* total, bool first) const {
-        for (long i = 0; i <= n_in; i++, total += n_out) {
+        const long rows = n_out == sums.row ? 1 : n_in + 1, length = (n_in + 1) * n_out / rows;
+        for (long i = 0; i < rows; i++, total += length) {
             float* sum = sums[i];
 #pragma omp simd
-            for (long j = 0; j < n_out; j++) total[j] = first ? sum[j] : total[j] + sum[j];
+            for (long j = 0; j < length; j++) total[j] = first ? sum[j] : total[j] + sum[j];
         }
         return total;
     }
@@ -151,6 +160,10 @@ extern "C" int mlp(const Word* words, long, long threads, long) {
     return 0;
 }
 
+static void prefetch_rows(const Tensor& x, Block of_member, long first) {
+    if (x.is_large() && first < x.rows) ahead.add(of_member[first], least(BLOCK, x.rows - first) * of_member.row);
+}
+
 extern "C" int mlp_backward(const Word* words, long, long threads, long) {
     Reader read{words};
     const long activation = read.integer(), count = read.integer() / 2;
@@ -173,6 +186,11 @@ extern "C" int mlp_backward(const Word* words, long, long threads, long) {
             long m = pieces.member(piece), begin = pieces.begin(piece);
             for (long i = begin; i < pieces.end(piece); i += BLOCK) {
                 long rows = least(BLOCK, x.rows - i);
+                ahead.clear();
+                prefetch_rows(gradient, gradient.of(m), i + BLOCK);
+                prefetch_rows(x, x.of(m), i + BLOCK);
+                prefetch_rows(x_gradient, x_gradient.of(m), i);
+                for (long l = 0; l < count - 1; l++) prefetch_rows(saved, hidden(saved, layers, l, m), i + BLOCK);
                 Block out = last.of(gradient.of(m).from(i), rows, gradient.columns, BLOCK, scratch);
                 for (long l = count - 1; l >= 0; l--) {
                     Block in = (l ? hidden(saved, layers, l - 1, m) : x.of(m)).from(i);
@@ -205,6 +223,10 @@ struct Sequences {
     // Step `t` of a row, in a tensor with so many numbers for each step.
     float* at(const Tensor& x, long member, long row, long t, long numbers) const {
         return x.of(member).data + ((row / inner * steps + t) * inner + row % inner) * numbers;
+    }
+    void prefetch(const Tensor& x, long member, long first, long count, long t, long numbers) const {
+        if (!x.is_large() || t < 0) return;
+        for (long row = first; row < first + count; row++) ahead.add(at(x, member, row, t, numbers), numbers);
     }
     bool worth_threads(const Pieces& pieces) const {
         return pieces.count > 1 && rows.members * rows.rows * steps * size * gates >= WORK_FOR_THREADS;
@@ -263,6 +285,10 @@ extern "C" int recur(const Word* words, long, long threads, long) {
 #pragma omp simd
                             for (long j = 0; j < width; j++) own[j] = last[(t ? 0 : (i + r) * width) + j] * factor;
                     }
+                    ahead.clear();
+                    all.prefetch(inputs, m, i, rows, t, all.gates);
+                    all.prefetch(states, m, i, rows, t, width);
+                    all.prefetch(saved, m, i, rows, t, 4 * size);
                     from_state.forward(m, rows, t || start.data ? state : Block{}, recalled, scratch);
                     for (long r = 0; r < rows; r++) {
                         float *kept = saved.data ? all.at(saved, m, i + r, t, 4 * size) : unsaved, *old = state[r];
@@ -347,6 +373,12 @@ extern "C" int recur_backward(const Word* words, long, long threads, long) {
                         if (of_recalled.data) __builtin_memcpy(all.at(of_recalled, m, i + r, t, gates), recalled[r], 4 * gates);
                     }
                     if (!t && !of_start.data) break;
+                    ahead.clear();
+                    all.prefetch(gradient, m, i, rows, t - 1, width);
+                    all.prefetch(before, m, i, rows, t - 1, width);
+                    all.prefetch(saved, m, i, rows, t - 1, 4 * size);
+                    all.prefetch(of_inputs, m, i, rows, t - 1, gates);
+                    all.prefetch(of_recalled, m, i, rows, t - 1, gates);
                     from_state.backward(m, rows, recalled, {}, through, scratch);
                     for (long r = 0; r < rows; r++) {
                         float *g = carried[r], *more = through[r], factor = keep.data ? *all.at(keep, m, i + r, t, 1) : 1;
