@@ -50,7 +50,7 @@ class _Default(str):
     """A default that can be told from the same text as an argument."""
 
 
-_MAPPO = _Default("mappo")
+_REFERENTIAL, _MAPPO = _Default("referential"), _Default("mappo")
 
 
 def make_env(
@@ -146,16 +146,16 @@ def _alone(algo: Any, config: Mapping[str, Any], sections: tuple[str, ...]) -> t
     return RunConfig.from_dict(given), given
 
 
-def check(task: Any, algo: Any = "mappo", **config: Any) -> str:
+def check(task: Any, algo: Any = _MAPPO, **config: Any) -> str:
     """Run the checks of `marl check` and return their report. If one fails, raise `UserError` with it."""
-    findings = list(run_checks(RunConfig.from_dict(_config({"task": task, "algo": algo, **config}))))
+    findings = list(run_checks(RunConfig.from_dict(_config(_chosen(task, algo) | config))))
     report = "\n".join(map(str, findings))
     if any(finding.status == "failed" for finding in findings):
         raise UserError(report)
     return report
 
 
-def train(task: Any = "referential", algo: Any = _MAPPO, **config: Any) -> Any:
+def train(task: Any = _REFERENTIAL, algo: Any = _MAPPO, **config: Any) -> Any:
     """Train, and return the `Run`; with `seeds` or `stack`, a list of them.
 
     Args:
@@ -164,10 +164,11 @@ def train(task: Any = "referential", algo: Any = _MAPPO, **config: Any) -> Any:
         config: any config key. Reach into a section with a dict, `eval={"episodes": 100}`, or with dots,
             `**{"task.vocab_size": 8}`.
     """
+    chosen = _chosen(task, algo)
     if isinstance(task, Mapping) and "task" in task and "_target_" not in task:
-        given = _whole_config(task, config if algo is _MAPPO else {"algo": algo, **config})
+        given = _whole_config(chosen.pop("task"), chosen | config)
     else:
-        given = _config({"task": task, "algo": str(algo) if algo is _MAPPO else algo, **config})
+        given = _config(chosen | config)
     typed = RunConfig.from_dict(given)
     runs = launch.start(typed)
     return runs if typed.seeds or typed.stack else runs[0]
@@ -309,6 +310,11 @@ def _instead(task: Any) -> Any:
 
 def _task(task: Any, options: Mapping[str, Any]) -> Any:
     return build_section(_config({"task": task} | {f"task.{key}": value for key, value in options.items()}), "task")
+
+
+def _chosen(task: Any, algo: Any) -> dict[str, Any]:
+    """Return those that were given. The defaults are also conf/marl.yaml's, where an experiment replaces them."""
+    return {key: x for key, x in (("task", task), ("algo", algo)) if not isinstance(x, _Default)}
 
 
 def _whole_config(whole: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -94,3 +94,10 @@ def test_a_folder_that_holds_no_run_is_not_said_to_be_resumable(brief):
     Path("out/notes.txt").touch()
     with pytest.raises(marl.UserError, match=r"Set another run_dir\.$"):
         brief(run_dir="out")
+
+
+def test_an_experiment_chooses_the_task_and_the_algorithm_unless_they_are_given(monkeypatch):
+    monkeypatch.setattr("marl.launch.launch.start", lambda config: [config])
+    chosen, given = marl.train(experiment="bench_wide"), marl.train(algo="mappo", experiment="bench_wide")
+    assert [type(x).__name__ for x in (chosen.task, chosen.algo, given.algo)] == ["Spread", "IPPO", "MAPPO"]
+    assert type(marl.train().task).__name__ == "Referential"

@@ -140,10 +140,13 @@ GAMES = {
     "overcooked": ("overcooked", "mappo", _SHORT | _KITCHEN | _models(memory_size=4) | {"model": "commnet"}),
     "rware": ("rware", "ippo", _SHORT | {"task.n_agents": 3, "channel": _ENDS}),
     "smax": ("smax", "mappo", _SHORT | {"task.scenario": "smacv2_5_units"}),
-    "tag": ("tag", "ippo", _SHORT),
-    "hanabi": ("hanabi", "mappo", {}),
+    "tag": ("tag", "happo", _SHORT | {"seeds": [0, 1]}),
+    "hanabi": ("hanabi", "pqn", {"seeds": [0, 1]}),
     "negotiation": ("negotiation", "mappo", {}),
     "images": (Snapshots(), "mappo", {}),
+    "mat": ("foraging", "mat", _SHORT | {"seeds": [0, 1], "model": "gru"} | _models(memory_size=4)),
+    "qplex": ("spread", "qplex", _SHORT | {"seeds": [0, 1], "model": "gru"} | _models(memory_size=4)),
+    "noise": ("referential", "gumbel", {"seeds": [0, 1]} | _models(speaker="vq_vib")),
     "own_encoder": ("spread", "mappo", _SHORT | _models(encoder=OwnEncoder)),
 }
 """A task, an algorithm and config keys. Together they have every native game, algorithm and kind of network."""
