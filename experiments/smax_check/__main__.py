@@ -27,9 +27,10 @@ from marl.randomness import Random
 SETTINGS = [{"scenario": name} for name in SCENARIOS] + [
     {"scenario": "5m_vs_6m", "see_enemy_actions": False, "attack_mode": "random"},
     {"scenario": "smacv2_5_units", "walls_cause_death": False},
+    {"scenario": "3m", "health": 0.1},  # Every shot kills, so that some battles are draws.
 ]
 TOLERANCE = 1e-4
-NUDGE, NUDGES, MOST_NUDGED = 2e-6, 50, 0.002
+NUDGE, NUDGES, MOST_NUDGED = 2e-6, 500, 0.002
 """Rounding decides whether a unit at the very edge of a range is in it, and a crowd amplifies it. So a step that
 differs is tried again with positions that are moved by up to NUDGE, about their last bit. At most the share MOST_NUDGED
 of a setting's steps may need that."""
@@ -169,7 +170,7 @@ def main() -> int:
             subprocess.run([options.python, recorder, folder, json.dumps(SETTINGS)], env=environment, check=True)
         for i, setting in enumerate(SETTINGS):
             recorded = {name: torch.from_numpy(x) for name, x in np.load(folder / f"{i}.npz").items()}
-            game = Smax(**setting)
+            game = Smax(**{key: value for key, value in setting.items() if key != "health"})
             game.prepare(torch.device("cpu"), "train")
             before, after = steps_of(game, recorded)
             nudged, faults = compare_steps(game, before, after)

@@ -1,7 +1,8 @@
 """Records random legal play in JaxMARL's SMAX. It runs in JaxMARL's venv: `record.py FOLDER SETTINGS`.
 
-SETTINGS is a JSON list of marl's keys. For each, FOLDER gets an npz file with arrays `[step, env, ...]`, and with the
-uniform numbers that JaxMARL drew in each step, so that marl can be given the same.
+SETTINGS is a JSON list of marl's keys, perhaps with the share of their `health` that units start with. For each, FOLDER
+gets an npz file of arrays `[step, env, ...]`. Among them are the uniform numbers that JaxMARL drew in each step, so
+that marl can be given the same.
 """
 
 import json
@@ -63,11 +64,12 @@ def episode(env, state, key):
     return jax.lax.scan(step, state, jax.random.split(key, STEPS))[1]
 
 
-def record(seed, scenario, **keys):
+def record(seed, scenario, health=1.0, **keys):
     env = HeuristicEnemySMAX(scenario=map_name_to_scenario(scenario), **keys)
     envs = PAIRS // (env.num_allies + env.num_enemies) ** 2
     for_starts, for_play = jax.random.split(jax.random.PRNGKey(seed))
     starts = jax.jit(jax.vmap(lambda key: env.reset(key)[1]))(jax.random.split(for_starts, STARTS))
+    starts = starts.replace(state=starts.state.replace(unit_health=health * starts.state.unit_health))
     play = jax.jit(jax.vmap(lambda state, key: episode(env, state, key), out_axes=1))
     played = play(jax.tree.map(lambda x: np.asarray(x)[:envs], starts), jax.random.split(for_play, envs))
     return played | {"start_position": starts.state.unit_positions, "start_kind": starts.state.unit_types}
@@ -76,4 +78,5 @@ def record(seed, scenario, **keys):
 if __name__ == "__main__":
     folder, settings = sys.argv[1:]
     for i, setting in enumerate(json.loads(settings)):
-        np.savez(Path(folder, f"{i}.npz"), **record(i, **setting))
+        if not (path := Path(folder, f"{i}.npz")).exists():
+            np.savez(path, **record(i, **setting))
