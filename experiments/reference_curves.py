@@ -69,9 +69,11 @@ def train_jaxmarl(options: argparse.Namespace) -> tuple[str, dict[int, pd.DataFr
 def curve(log: pd.DataFrame, metric: str) -> pd.DataFrame:
     if metric not in log:
         raise SystemExit(f"The run has no metric '{metric}'. Choose from: {', '.join(log.columns)}.")
-    rows = log[["frames", metric]].dropna().sort_values("frames")
+    # Rows without the metric count too, so that all seeds have their points at the same frames.
+    rows = log.groupby("frames", as_index=False)[metric].mean()
     bins = rows.groupby([i * POINTS // len(rows) for i in range(len(rows))])
-    return pd.DataFrame({"frames": bins["frames"].max().astype(int), "score": bins[metric].mean().round(4)})
+    points = {"frames": bins["frames"].max().astype(int), "score": bins[metric].mean().round(4)}
+    return pd.DataFrame(points).dropna()
 
 
 def machine() -> str:
