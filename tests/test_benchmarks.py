@@ -2,8 +2,10 @@ import json
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+from experiments import reference_curves
 from experiments.benchmarks import release, tables
 from experiments.benchmarks.__main__ import parse, peers_of
 from experiments.benchmarks.commands import commands_table
@@ -172,3 +174,21 @@ def test_commands_are_shown_beside_the_release_with_their_failures():
 def test_curves_count_the_validations_whose_ranges_overlap():
     old, new = [(1, [0, 2]), (2, [3, 4]), (3, [8, 9])], [(1, [2, 5]), (2, [5, 6]), (3, [1, 7])]
     assert "overlap at 1 of 3" in release.curves_table({"game": {"release": {"returns": old}, "now": {"returns": new}}})
+
+
+def test_reference_curves_put_all_seeds_at_the_same_frames_and_keep_the_other_librarys(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference_curves, "POINTS", 2)
+    facts = {"command": "train", "metric": "wins", "machine": "here"}
+
+    def log(*wins):
+        return pd.DataFrame({"frames": [10, 20, 30, 40], "wins": wins})
+
+    reference_curves.store(tmp_path / "game", "marl", facts, {0: log(9, 9, 9, 9)})
+    reference_curves.store(tmp_path / "game", "JaxMARL", facts, {0: log(None, None, 1, 2)})
+    reference_curves.store(tmp_path / "game", "marl", facts, {0: log(0, 1, 2, 4), 1: log(1, None, 5, None)})
+    assert pd.read_csv(tmp_path / "game.csv").to_numpy().tolist() == [
+        ["JaxMARL", 0, 40, 1.5],
+        *(["marl", 0, frames, score] for frames, score in ((20, 0.5), (40, 3))),
+        *(["marl", 1, frames, score] for frames, score in ((20, 1), (40, 5))),
+    ]
+    assert json.loads((tmp_path / "game.json").read_text()) == {"marl": facts, "JaxMARL": facts}
