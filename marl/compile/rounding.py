@@ -48,6 +48,11 @@ class OtherRounding(TorchDispatchMode):
             errors = ((self._noise(x) + self._noise(x.new_empty(()))) * self._size * 2**-10 for x in args[-2:])
             args = *args[:-2], *(x + x * error.to(x.dtype) for x, error in zip(args[-2:], errors, strict=True))
         if name in _SUMS and reals and "out" not in kwargs and not all(x.equal(x.round()) for x in reals):
+            if name == "cumsum" and not operation._schema.is_mutable:
+                # Disturb its terms, so that it still rises. Else a draw would seldom get past a tiny probability.
+                terms = args[0]
+                error = self._noise(terms) * 2 * torch.finfo(terms.dtype).eps * self._size
+                return operation(terms + terms * error.to(terms.dtype), *args[1:], **kwargs)
             scale = operation(*tree_map_only(Tensor, lambda x: x.abs() if x.is_floating_point() else x, args), **kwargs)
         elif reals and name in _FUNCTIONS | _CENTRED | _CANCELLING:
             scale = reals[0].abs().mean() if name in _CANCELLING else float(name in _CENTRED)

@@ -8,6 +8,7 @@ import marl
 from marl.compile.errors import NotCompiled
 from marl.compile.tracing import trace
 from marl.compile.verifying import Trial, verify
+from marl.nets.distributions import inverse_cdf
 from tests.compile.cases import Branching
 from tests.support.programs import Interpreted
 from tests.support.shortcuts import assert_identical_runs
@@ -82,6 +83,24 @@ def test_an_action_may_flip_only_in_a_few_envs_where_it_was_a_close_call(close, 
         return check()
     with pytest.raises(NotCompiled, match=r"in action, where it gives [01] for [01]"):
         check()
+
+
+def test_a_close_draw_may_flip_past_actions_of_tiny_probability():
+    weights, noise = torch.tensor([0.3, *[1e-12] * 20, 0.7]), torch.tensor(0.3)
+    assert inverse_cdf(weights, noise) == 0
+
+    def check(drawn):
+        verify(lambda: [torch.tensor(drawn)], lambda: [inverse_cdf(weights, noise)], [], [], CPU)
+
+    check(21)
+    with pytest.raises(NotCompiled, match="where it gives 20 for 0"):
+        check(20)
+
+
+def test_a_close_draw_may_flip_to_an_action_that_is_far_less_likely_than_the_rounding_is_large():
+    terms = torch.tensor([1000.5, -1000.5])  # Their sum is 0, to within about 2e-4.
+    edges = torch.tensor([1e-5, 1.1e-5])
+    verify(lambda: [torch.tensor(1)], lambda: [(terms.sum() > edges).sum()], [], [], CPU)
 
 
 def test_the_check_leaves_inputs_alone_and_sees_a_counter_beside_random_numbers():
