@@ -15,10 +15,8 @@ from marl.handover import ON_HANDOVER
 from marl.randomness import torch_draws_undone
 
 TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-2
-ROUNDINGS: tuple[float, ...] = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4)
+ROUNDINGS = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4)
 """The sizes of the rounding errors that are tried, in turn, before a difference counts."""
-HALVINGS = 10
-"""An error can take a draw right past the unlikely action that compiled code drew. Its size is then bisected."""
 FEW_ENVS = 0.01
 """The share of envs, though at least 2, in which rounding may have flipped something in one round."""
 
@@ -147,21 +145,11 @@ def _verify_call(
     envs = [x.beyond_tolerance().reshape(len(x.got), -1).any(1) for x in differences.values() if x.elementwise]
     too_many = envs and (flipped := torch.stack(envs).any(0)).sum() > max(2, FEW_ENVS * len(flipped))
     for seed, size in enumerate(() if too_many else ROUNDINGS):
-        low, high = 0.0, size
-        for _ in range(1 + HALVINGS):
-            rounded = outcome(_rounding_otherwise(eager, seed, size, tf32), handed)
-            for i, difference in differences.items():
-                difference.excuse(rounded[i])
-            if not (differences := {i: difference for i, difference in differences.items() if difference.remains()}):
-                return _put_back(written, got[: len(written)])
-            integers = [i for i in differences if got[i].dtype == torch.int64]
-            if integers and differences[integers[0]].is_overshot_by(rounded[integers[0]]):
-                high = size
-            elif size == high:
-                break
-            else:
-                low = size
-            size = (low + high) / 2
+        rounded = outcome(_rounding_otherwise(eager, seed, size, tf32), handed)
+        for i, difference in differences.items():
+            difference.excuse(rounded[i])
+        if not (differences := {i: difference for i, difference in differences.items() if difference.remains()}):
+            return _put_back(written, got[: len(written)])
     # A loss says more than the weights that follow from it.
     i = min(differences, key=lambda i: (len(named) <= i < len(written), i))
     raise NotCompiled(f"the compiled code differs from eager code in {names[i]}, {differences[i]}")
@@ -196,11 +184,6 @@ class _Difference:
         if rounded.is_floating_point():
             explained |= self._error <= 2 * _distance(rounded, self.wanted).nan_to_num(0, 0, 0)
         self._error = self._error.masked_fill(explained, 0)
-
-    def is_overshot_by(self, rounded: Tensor) -> bool:
-        """Whether a compiled element that is not yet excused lies strictly between the eager and the rounded one."""
-        between = (self.got - self.wanted).sign() * (rounded - self.got).sign() > 0
-        return bool((between & (self._error > 0)).any())
 
     def __str__(self) -> str:
         worst = self._error.masked_fill(~self.beyond_tolerance(), 0).argmax()

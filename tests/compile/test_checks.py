@@ -97,12 +97,6 @@ def test_a_close_draw_may_flip_past_actions_of_tiny_probability():
         check(20)
 
 
-def test_a_close_draw_may_flip_to_an_action_that_is_far_less_likely_than_the_rounding_is_large():
-    terms = torch.tensor([1000.5, -1000.5])  # Their sum is 0, to within about 2e-4.
-    edges = torch.tensor([1e-5, 1.1e-5])
-    verify(lambda: [torch.tensor(1)], lambda: [(terms.sum() > edges).sum()], [], [], CPU)
-
-
 def test_the_check_leaves_inputs_alone_and_sees_a_counter_beside_random_numbers():
     x, count = torch.ones(3), torch.zeros(1, dtype=torch.int64)
     traced = trace(lambda x: [x.mul_(2) + torch.rand_like(x), count.add_(1).clone()], [x], CPU)
