@@ -146,8 +146,11 @@ def _verify_call(
     too_many = envs and (flipped := torch.stack(envs).any(0)).sum() > max(2, FEW_ENVS * len(flipped))
     for seed, size in enumerate(() if too_many else ROUNDINGS):
         rounded = outcome(_rounding_otherwise(eager, seed, size, tf32), handed)
+        close_calls = [x.close_calls(rounded[i]) for i, x in differences.items() if x.elementwise]
         for i, difference in differences.items():
             difference.excuse(rounded[i])
+            for undecided in close_calls if difference.elementwise else ():
+                difference.excuse_envs(undecided)
         if not (differences := {i: difference for i, difference in differences.items() if difference.remains()}):
             return _put_back(written, got[: len(written)])
     # A loss says more than the weights that follow from it.
@@ -184,6 +187,19 @@ class _Difference:
         if rounded.is_floating_point():
             explained |= self._error <= 2 * _distance(rounded, self.wanted).nan_to_num(0, 0, 0)
         self._error = self._error.masked_fill(explained, 0)
+
+    def close_calls(self, rounded: Tensor) -> Tensor:
+        """Return the envs with an integer that lies between those which eager code gives with and without rounding.
+
+        A draw on the edge of several actions of almost no probability can give any of them.
+        """
+        low, high = self.wanted.minimum(rounded), self.wanted.maximum(rounded)
+        between = (low < self.got) & (self.got < high) & (not rounded.is_floating_point())
+        return between.reshape(len(between), -1).any(1)
+
+    def excuse_envs(self, envs: Tensor) -> None:
+        """Excuse all that follows from such a draw in its env."""
+        self._error = self._error.masked_fill(envs.view(-1, *[1] * (self._error.ndim - 1)), 0)
 
     def __str__(self) -> str:
         worst = self._error.masked_fill(~self.beyond_tolerance(), 0).argmax()

@@ -97,6 +97,27 @@ def test_a_close_draw_may_flip_past_actions_of_tiny_probability():
         check(20)
 
 
+@pytest.mark.parametrize(("env", "drawn", "passes"), [(0, 2, True), (0, 4, False), (1, 2, False)])
+def test_in_a_rollout_such_a_draw_may_land_between_them_with_all_that_follows(env, drawn, passes):
+    weights, noise = torch.tensor([0.3, 1e-12, 1e-12, 0.5, 0.2]).expand(100, 5), torch.full((100,), 0.1)
+    noise[0] = 0.3
+    written = {"action": torch.zeros(100, dtype=torch.int64), "reward": torch.zeros(100)}
+
+    def play(actions):
+        written["action"].copy_(actions), written["reward"].copy_(actions)
+        return []
+
+    def check():
+        compiled = inverse_cdf(weights, noise).index_fill(0, torch.tensor(env), drawn)
+        trial = Trial(lambda: [written], by_env=True)
+        verify(lambda: play(compiled), lambda: play(inverse_cdf(weights, noise)), [], [*written.values()], CPU, trial)
+
+    if passes:
+        return check()
+    with pytest.raises(NotCompiled, match="differs from eager"):
+        check()
+
+
 def test_the_check_leaves_inputs_alone_and_sees_a_counter_beside_random_numbers():
     x, count = torch.ones(3), torch.zeros(1, dtype=torch.int64)
     traced = trace(lambda x: [x.mul_(2) + torch.rand_like(x), count.add_(1).clone()], [x], CPU)

@@ -26,7 +26,8 @@ def test_steady_rollouts_and_gradient_steps_never_wait_for_the_host(device, name
         with never_waiting(device):
             run.updaters[0].begin(rng, run.frames)
             run.updaters[0].update(batch)
-        assert int(run.updaters[0].optimiser.steps) == steps + 1
+        turns = run.contract.n_agents if run.updaters[0].learner.agents_take_turns else 1
+        assert int(run.updaters[0].optimiser.steps) == steps + turns
         assert {x.device for _, x in leaves(run.state_dict()) if isinstance(x, torch.Tensor)} == {place}
 
 
