@@ -17,7 +17,7 @@ import pandas as pd
 
 import marl
 
-BETAS = (0.001, 0.02, 0.05, 0.1, 0.15, 0.2, 0.4)
+BETAS = (0.001, 0.02, 0.05, 0.1, 0.15, 0.2)
 SEEDS = [0, 1, 2, 3, 4]
 OBJECTS = list(itertools.product(range(4), repeat=3))
 SAMPLES = 2_000

@@ -184,3 +184,13 @@ def test_qplex_finds_the_optimum_that_a_monotonic_mixer_misses(algo, best):
     for _ in range(60):
         run.iterate()
     assert run.validate(run.policy)[0]["return"] == best
+
+
+@pytest.mark.parametrize("algo", [HAPPO, MAT, PQN, QPLEX])
+def test_a_seed_learns_the_same_alone_and_in_a_stack(algo):
+    keys = {"warmup_frames": 0, "updates": 2} if algo is QPLEX else {"epochs": 1, "minibatches": 2}
+    model = MLP(hidden=(8,), embedding=8, **algo.model_defaults)
+    alone, stacked = (trainer(Spread(), algo(steps=4, **keys), model, seeds) for seeds in ([5], [4, 5]))
+    for _ in range(2):
+        (wanted,), (_, got) = alone.iterate(), stacked.iterate()
+        assert got == pytest.approx(wanted, rel=1e-3, abs=1e-5)
