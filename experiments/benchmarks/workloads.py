@@ -83,6 +83,7 @@ WORKLOADS = {
     ),
     "smax": Workload("bench_smax", {(OURS, 1): 3, ("JaxMARL", 1): 3}, (Target("JaxMARL", 2),), SMAX),
     "pqn": Workload("bench_pqn", {(OURS, 1): 25, ("JaxMARL", 1): 12}, (Target("JaxMARL", 2),), PQN),
+    "pqn_small": Workload("bench_pqn_small", {(OURS, 1): 120, ("JaxMARL", 1): 40}, (Target("JaxMARL", 2),), PQN),
     # Both sides play the same number of whole episodes, so that resets weigh the same.
     "vmas_mappo": Workload(
         "bench_vmas_mappo", {(OURS, 1): 8, ("BenchMARL", 1): 8}, (Target("BenchMARL", 2),), NAVIGATION
