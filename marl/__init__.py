@@ -40,12 +40,14 @@ if TYPE_CHECKING:
     from marl.envs.channel import Channel
     from marl.envs.game import Agents, Game, Step
     from marl.envs.symmetry import SymmetricGame
+    from marl.envs.text_game import TextGame
     from marl.errors import UserError
     from marl.evaluation.probing import listen, speak
     from marl.games.pointing import Pointing
     from marl.methods.self_play import SelfPlay
     from marl.methods.teaching import ease_of_teaching
     from marl.nets.models import TeamModel
+    from marl.nets.text_model import TextModel, TextNetwork
     from marl.nets.views import ActorView, Outputs
     from marl.randomness import Random
     from marl.report.results import load_results
@@ -88,6 +90,9 @@ __all__ = [
     "Step",
     "SymmetricGame",
     "TeamModel",
+    "TextGame",
+    "TextModel",
+    "TextNetwork",
     "Training",
     "Unity",
     "UserError",
@@ -135,12 +140,14 @@ _HOMES = {
     "envs.channel": "Channel",
     "envs.game": "Agents Game Step",
     "envs.symmetry": "SymmetricGame",
+    "envs.text_game": "TextGame",
     "errors": "UserError",
     "evaluation.probing": "listen speak",
     "games.pointing": "Pointing",
     "methods.self_play": "SelfPlay",
     "methods.teaching": "ease_of_teaching",
     "nets.models": "TeamModel",
+    "nets.text_model": "TextModel TextNetwork",
     "nets.views": "ActorView Outputs",
     "randomness": "Random",
     "report.results": "load_results",

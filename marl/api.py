@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ from marl.evaluation import crossplay as pairings
 from marl.evaluation import inference
 from marl.evaluation.trained import Scores, load_policy, play
 from marl.export import Format, require_extra
+from marl.export.adapters import export_adapters
 from marl.language.interventions import Intervention
 from marl.launch import launch
 from marl.nets.modules import verify_modules
@@ -289,6 +291,8 @@ def export_policy(
 ) -> dict[str, dict[str, Any]]:
     """Write `out/GROUP.onnx` and `out/GROUP.json` for each group, once they are verified. Returns the descriptions.
 
+    A language model gets the folder `out/GROUP` in place of the ONNX file, with an adapter that peft loads.
+
     Args:
         format: `unity` for ML-Agents.
         task: whose episodes the files are verified on, if not the run's own.
@@ -296,11 +300,16 @@ def export_policy(
         accept_changes: as for `load`.
         normalised_inputs: whether the files take observations after the env's normalising transforms.
     """
+    format, instead = checked("format", format, Format), _instead(task)
+    policy, folder = load_policy(run, checkpoint, "cpu", trust_code, accept_changes), pathlib.Path(out).expanduser()
+    if any(space.text for group in policy.contract.groups for space in group.observations):
+        if format != "onnx" or task is not None or normalised_inputs:
+            raise UserError("A text game exports adapters, with no format, task or normalised inputs. Leave those out.")
+        return export_adapters(policy, folder, checkpoint)
     require_extra()
-    from marl.export.files import export_run
+    from marl.export.files import export_networks
 
-    format = checked("format", format, Format)
-    return export_run(run, out, format, checkpoint, _instead(task), trust_code, normalised_inputs, accept_changes)
+    return export_networks(policy, folder, format, checkpoint, instead, normalised_inputs)
 
 
 def _instead(task: Any) -> Any:

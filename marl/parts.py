@@ -12,6 +12,7 @@ from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of
 from marl.algorithms.on_policy import OnPolicy, OnPolicyLearner
 from marl.algorithms.ppo import PPOLearner
 from marl.algorithms.returns import advantages, lambda_returns
+from marl.algorithms.tokens import Tokens
 from marl.nets.critics import Critic
 from marl.nets.mixers import MonotonicMixer
 from marl.nets.policy import Policy
@@ -27,6 +28,7 @@ __all__ = [
     "Policy",
     "QLearning",
     "QValues",
+    "Tokens",
     "advantages",
     "by_agent",
     "lambda_returns",

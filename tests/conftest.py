@@ -110,6 +110,8 @@ def brief():
             small |= {"algo.warmup_frames": 0, "algo.updates": 2, "algo.batch_size": 16, "algo.buffer_size": 80}
         elif isinstance(algo, str) and algo.endswith(("ppo", "mat", "pqn")):
             small |= {"algo.epochs": 1, "algo.minibatches": 2}
+        elif algo == "grpo":
+            small |= {"algo.samples": 2}
         return marl.train(task, algo, **small | {"run_dir": f"run_{next(count)}"} | config)
 
     return train
@@ -125,6 +127,12 @@ def image_model(tmp_path_factory):
 def text_model(tmp_path_factory):
     """The folder of a tiny sentence-transformers model."""
     return str(tiny_models.save_sentence_model(tmp_path_factory.mktemp("text_model")))
+
+
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    """The folder of a tiny causal model with a chat template."""
+    return tiny_models.save_language_model(tmp_path_factory.mktemp("language_model"))
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ INTERNAL = {
     *("compile", "fetch", "needs_actions", "remember", "sequences", "update_normaliser", "explore"),
     *("keeps_next", "without_next", "needs_all_groups", "schedulable", "auxiliary_losses", "temperature_at", "repeats"),
     *("critics_with_memory", "with_targets", "stacked_targets", "components", "encode", "encode_next", "deviation"),
-    *("weights", "mix"),
+    *("weights", "mix", "texts", "vocabulary", "files"),
     *("native", "round_length", "unroll", "idle_keys", "needs"),
     *("cpu_only", "evaluation_envs", "imports", "make", "simulation", "warning"),
     *("padded", "deal", "layout", "own_reward", "score", "picture", "from_seeds", "seeds", "keys", "rows", "catch_up"),

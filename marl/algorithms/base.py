@@ -33,6 +33,7 @@ class Problem:
         has_memory: whether its actor or a critic has memory.
         one_step: whether the game is known to end after one step, and never by a time limit.
         one_round: whether the game is known to end after one message and one answer.
+        has_base: whether its actor adapts a language model.
     """
 
     group: Group
@@ -40,6 +41,7 @@ class Problem:
     has_memory: bool
     one_step: bool
     one_round: bool
+    has_base: bool = False
 
     @property
     def has_discrete_actions(self) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from marl.algorithms.base import Learner
 from marl.config.schema import RunConfig
+from marl.data.tokens import spell
 from marl.envs.tasks import open_env, whole_blocks
 from marl.nets.actor import Actor, BaseActor
 from marl.nets.body import Body
@@ -25,7 +26,8 @@ from marl.nets.team import TeamEncoder
 from marl.partners.policies import policy_of
 from marl.randomness import Random
 from marl.specs.contract import Contract
-from marl.specs.spaces import Space, dotted
+from marl.specs.spaces import Space, dotted, sent
+from marl.specs.text import from_bytes
 from marl.training.live_keys import LiveKeys
 from marl.training.rollout import make_rollout
 from marl.training.updating import make_updaters
@@ -68,13 +70,17 @@ def _actor(actor: BaseActor, policy: Policy, batch: TensorDictBase) -> Iterator[
     team = f"{group.n_agents} agents {weights}; agent {agent}" if group.n_agents > 1 else "1 agent,"
     yield f"{group.name}: {team} at step {t}" + ", waiting" * (not batch[group.name, "active"][here])
     for space in group.observations:
-        yield _row("sees", f"{_spec(space)} = {_values(batch[space.key][here])}")
+        seen = batch[space.key][here]
+        yield _row(
+            "sees", f"{_spec(space)} = {', '.join(map(repr, from_bytes(seen))) if space.text else _values(seen)}"
+        )
     if isinstance(actor, Actor) and isinstance(encoder, Encoder):
         yield from _network(actor, encoder, policy.contract)
     else:
         yield _row(
             "network",
-            name_of(actor.model.network) + f", with a memory of {encoder.state_size}" * bool(encoder.state_size),
+            name_of(actor.model.network or type(actor.model))
+            + f", with a memory of {encoder.state_size}" * bool(encoder.state_size),
         )
     heads = actor(batch).heads
     for action, points, head in zip(group.actions, getattr(actor, "points", [False] * len(heads)), heads, strict=True):
@@ -85,7 +91,8 @@ def _actor(actor: BaseActor, policy: Policy, batch: TensorDictBase) -> Iterator[
         if action.mask:
             yield _row("", f"legal = {_values(batch[action.mask.key][here].int())}")
         yield _row("", numbers)
-        yield _row("does", f"{_spec(space)} = {_values(taken[here])}")
+        done = repr(spell(space.vocabulary, taken[here].tolist())) if space.vocabulary else _values(taken[here])
+        yield _row("does", f"{_spec(space)} = {done}")
         if heard := [dotted(link.heard) for link in policy.contract.links if space.key in link.said]:
             yield _row("", f"which arrives as {', '.join(heard)}")
     if actor.exploration:
@@ -126,6 +133,9 @@ def _distribution(head: Head, style: Style, taken: Tensor, here: tuple[int, ...]
         return "Gaussian, squashed into the bounds", numbers
     if not isinstance(head, CategoricalDistribution):
         return "deterministic, squashed into the bounds", f"without noise = {_values(head.mode()[here])}"
+    if head.space.vocabulary:
+        chances = _values(head.token_log_probs(taken)[here][sent(taken[here])].exp())
+        return f"up to {head.space.components} of {head.space.vocabulary}", f"probabilities of those sent = {chances}"
     head, space = head.given(taken), head.space
     if isinstance(head, Pointer):
         numbers = f"probabilities of the first = {_values(head.log_probs[here][0, 1:].exp())}"

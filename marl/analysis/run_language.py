@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl.analysis import influence
+from marl.analysis import drift, influence
 from marl.analysis.contact_sheet import write_sheets
 from marl.analysis.language import analyse, entry
 from marl.analysis.referents import Referents
@@ -25,7 +25,7 @@ from marl.errors import IllegalAction, UserError
 from marl.evaluation.conditions import trained_task
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.trained import load_policy, tested_things
-from marl.evaluation.transcript import Speaker, Transcript, speakers_of
+from marl.evaluation.transcript import Speaker, Transcript, speakers_of, written
 from marl.language import Undefined
 from marl.language.arrays import Array, Messages
 from marl.language.interventions import Intervention
@@ -100,7 +100,8 @@ def analyse_run(
     if not transcript.attributes:
         table.notes.append("The task names no meanings. For a lexicon, give the game `attributes` and `meaning`.")
     # Not the run's seed, so that the table alone gives the same baselines.
-    ends = {speaker.name: str(speaker.eos) for speaker in transcript.speakers if speaker.eos is not None}
+    in_words = [speaker for speaker in transcript.speakers if speaker.action.space.vocabulary]
+    ends = {x.name: str(x.eos) for x in transcript.speakers if x.eos is not None and x not in in_words}
     if ends:
         table.context["eos"] = [ends.get(name, "") for name in table.speakers]
     report = analyse(table, ends, seed or 0)
@@ -109,6 +110,12 @@ def analyse_run(
             sent = np.concatenate([own.utterances(speaker, 0)[1] for own in transcripts.values()])
             bits = _influence(play, policy, speaker, sent, chosen)
             report["speakers"][speaker.name]["metrics"]["causal_influence"] = entry(bits)
+    if in_words:
+        report["notes"].append("These metrics are over words between spaces. Those in a run's logs are over tokens.")
+        paths = drift.other_seeds(run)
+        others = [load_policy(path, checkpoint or "best", "cpu", trust_code, accept_changes) for path in paths]
+        with evaluator("test", min(count, drift.EPISODES)) as play:
+            report["drift"] = drift.measure_drift(play, policy, others)
     referents = {
         speaker.name: found
         for speaker in transcript.speakers
@@ -240,7 +247,9 @@ def _tabulate(transcripts: Mapping[Split, Transcript]) -> Utterances:
                 for (name, values), indices in zip(transcript.attributes.items(), meanings.T.tolist(), strict=True):
                     table.meanings[str(name)] += [str(values[index]) for index in indices]
             ends = Messages.read(messages, speaker.eos).lengths.tolist()
-            table.messages += [" ".join(map(str, row[:end])) for row, end in zip(messages.tolist(), ends, strict=True)]
+            table.messages += [
+                written(speaker.action, row[:end]) for row, end in zip(messages.tolist(), ends, strict=True)
+            ]
             own = [
                 influence.Response(speaker.group, [speaker.agent], action)
                 for action in speaker.group.actions

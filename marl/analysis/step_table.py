@@ -11,9 +11,10 @@ from torch import Tensor
 
 from marl.analysis.utterances import protected
 from marl.data.utterances import MEANING
-from marl.evaluation.transcript import agent_name, end_symbol
+from marl.evaluation.transcript import agent_name, end_symbol, written
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import Space, dotted, sent
+from marl.specs.text import from_bytes
 
 MAX_NUMBERS = 256
 """An observation with more values than this, such as an image, is left out of the table."""
@@ -76,6 +77,8 @@ class StepTable:
             if end_symbol(self._contract, action) is not None:
                 words = np.where(sent(symbols).numpy(), words, "")
             said = _text([" ".join(row).strip() for row in words.reshape(active.size, -1).tolist()])
+            if space.vocabulary:
+                said = _text([written(action, row) for row in symbols.flatten(0, 1).tolist()])
             name = dotted(("message", *space.key[2:] * (len(messages) > 1)))
             yield name, np.where(active, said.reshape(active.shape), "")
         yield "reward", _numbers(after[group.name, "reward"][..., 0])
@@ -89,9 +92,10 @@ class StepTable:
 
 def _components(space: Space, value: Tensor) -> Columns:
     """Yield a column for each component of the space, with a name such as `observation.candidates.2.0`."""
-    cells = _numbers(_flat(space, value))
-    for i, index in enumerate(np.ndindex(space.choice_shape)):
-        yield dotted((*space.key[1:], *map(str, index * (space.components > 1)))), cells[..., i]
+    shape = space.shape[:-1] if space.text else space.choice_shape
+    cells = _text(from_bytes(value)).reshape(*value.shape[:2], -1) if space.text else _numbers(_flat(space, value))
+    for i, index in enumerate(np.ndindex(shape)):
+        yield dotted((*space.key[1:], *map(str, index * (math.prod(shape) > 1)))), cells[..., i]
 
 
 def _flat(space: Space, value: Tensor) -> Tensor:
@@ -100,7 +104,7 @@ def _flat(space: Space, value: Tensor) -> Tensor:
 
 
 def _too_wide(space: Space) -> bool:
-    return math.prod(space.choice_shape) > MAX_NUMBERS
+    return math.prod(space.choice_shape) > MAX_NUMBERS and not space.text
 
 
 def _rank(name: str) -> int:

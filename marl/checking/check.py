@@ -91,7 +91,7 @@ def _describe(contract: Contract, policy: Policy) -> Iterator[str]:
         if actor.draws:
             yield f"  is played by a {type(actor).__name__}, and does not learn"
             continue
-        encoders = {space.key: name_of(actor.model.network) for space in group.observations}
+        encoders = {space.key: name_of(actor.model.network or type(actor.model)) for space in group.observations}
         pointing = [False] * len(group.actions)
         if isinstance(actor, Actor) and isinstance(actor.encoder, Encoder):
             encoders = {space.key: leaf.label for leaf, _ in actor.encoder.leaves for space in leaf.spaces}

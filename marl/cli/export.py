@@ -11,6 +11,11 @@ def run_export(arguments: Namespace) -> None:
     names = ("format", "checkpoint", "trust_code", "accept_changes", "normalised_inputs")
     options = {name: getattr(arguments, name) for name in names}
     for group, about in api.export_policy(arguments.run, arguments.out, **options).items():
+        if about["format"] == "adapter":
+            print(
+                printable(f"{Path(arguments.out, group)}, an adapter for {about['model']}, described in {group}.json")
+            )
+            continue
         lines = [f"{Path(arguments.out, f'{group}.onnx')}, described in {group}.json"]
         for role in ("inputs", "outputs"):
             for name, tensor in about[role].items():

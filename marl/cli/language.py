@@ -78,6 +78,13 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         ]
         yield from aligned([["", *names, ""], *rows])
         yield f"Tested on {report['things']}."
+    if drift := report.get("drift"):
+        yield f"Drift, on {drift['episodes']:,} test episodes. KL is in nats for each sampled message"
+        yield from aligned([[name, _number(value)] for name, value in drift["measures"].items()])
+        if rounds := drift["rounds"]:
+            yield "Sampled messages by round, with the share of words reused from the round before"
+            cells = [[name, *map(_number, numbers)] for name, *numbers in (row.values() for row in rounds)]
+            yield from aligned([list(rounds[0]), *cells])
     if taught := report.get("ease_of_teaching"):
         yield (
             f"Ease of teaching: {taught['mean']:.3f} +- {taught['std']:.3f}, the mean {taught['score']} of "

@@ -19,6 +19,7 @@ from marl.config.groups import GroupConfig, checked_groups, with_model_defaults
 from marl.config.population import PopulationConfig, run_path
 from marl.config.schedules import DEFAULT_FRAMES, checked_schedules, with_final_values
 from marl.config.stack import stacked_variants
+from marl.config.text import with_text_models
 from marl.data.encoding import encoding_on
 from marl.devices.choice import choose_device
 from marl.envs.channel import AddedChannel
@@ -32,7 +33,7 @@ from marl.nets.models import MLP, ModelConfig
 from marl.notices import log
 from marl.runs import locating
 from marl.runs.loggers import Local
-from marl.settings import BadSetting, Count, Settings, Unchecked, checked, nameable, shown
+from marl.settings import BadSetting, Count, Natural, Settings, Unchecked, checked, nameable, shown
 
 MAX_STACK = 1024
 MAX_ENVS = 1_000_000
@@ -71,8 +72,8 @@ class RunConfig(Settings):
     stack: Unchecked[Mapping[str, Any] | None] = None
     """Keys of the algorithm with lists of values, such as `stack.algo.lr=[1e-3,3e-3]`: every combination, with
     every seed, in one stack."""
-    frames: Count = DEFAULT_FRAMES
-    """Env steps for each seed, summed over envs, rounded up to whole rollouts."""
+    frames: Natural = DEFAULT_FRAMES
+    """Env steps for each seed, summed over envs, rounded up to whole rollouts. With 0, nothing is learned."""
     num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 64
     device: Any = "auto"
     precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
@@ -106,6 +107,8 @@ class RunConfig(Settings):
         self.groups = checked_groups(self.groups, self.algo, self.model)
         self.schedules = checked_schedules(self.schedules)
         self.groups = with_encoders(self.groups, bare_task(self.task), self.model, self.partners)
+        bf16 = self.precision == "bf16"
+        self.groups = with_text_models(self.groups, bare_task(self.task), self.model, self.partners, bf16)
         self.callbacks = _by_name("callbacks", self.callbacks, Callback)
         self.losses = _by_name("losses", self.losses, AuxiliaryLoss)
         self.init_from = None if self.init_from is None else run_path("init_from", self.init_from)

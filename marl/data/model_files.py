@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from marl.errors import UserError, import_extra
 Kind = Literal["image", "text"]
 # Settings, vocabularies and weights in safetensors. Code and pickled weights are never fetched.
 PATTERNS = ("*.json", "*.txt", "*.model", "model.safetensors", "model-*.safetensors")
+CHAT_PATTERNS = (*PATTERNS, "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ class ModelFiles:
             return {}
         except ValueError:
             raise UserError(f"{self.folder / file} is damaged. Download or save {self.name} again.") from None
+
+    def count_weights(self) -> int:
+        """Count the numbers in the model's files, from their headers alone."""
+        total = 0
+        for path in self.folder.glob("model*.safetensors"):
+            try:
+                with import_extra("safetensors", "lm").safe_open(path, "pt") as file:
+                    total += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+            except Exception as error:  # Its error class is not public.
+                raise UserError(f"{path} cannot be read ({error}). Download or save {self.name} again.") from None
+        return total
 
     @property
     def is_timm(self) -> bool:
@@ -54,9 +67,13 @@ def is_local(name: str) -> bool:
     return name.startswith((".", "~")) or os.path.isabs(name) or os.path.isdir(name)
 
 
-def find_model(name: str, revision: str | None = None) -> ModelFiles:
-    """Locate a model, and download it if needed. Without a `revision`, take the newest."""
-    files = _in_folder(name, revision) if is_local(name) else _on_hub(name, revision)
+def find_model(name: str, revision: str | None = None, chats: bool = False) -> ModelFiles:
+    """Locate a model, and download it if needed. Without a `revision`, take the newest.
+
+    Args:
+        chats: whether it is a language model, whose files include any chat template.
+    """
+    files = _in_folder(name, revision, chats) if is_local(name) else _on_hub(name, revision, chats)
     if not (files.folder / "config.json").is_file() or not any(files.folder.glob("model*.safetensors")):
         raise UserError(
             f"{name} lacks config.json or model.safetensors. Weights in other formats are never loaded, as they can "
@@ -66,12 +83,13 @@ def find_model(name: str, revision: str | None = None) -> ModelFiles:
     return files
 
 
-def _in_folder(name: str, revision: str | None) -> ModelFiles:
+def _in_folder(name: str, revision: str | None, chats: bool) -> ModelFiles:
     folder = Path(name).expanduser().absolute()
     if not folder.is_dir():
         raise UserError(f"There is no model folder {folder}. Correct the path, or give a name on the Hugging Face Hub.")
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in (*PATTERNS, "[0-9]_*/config.json") for path in folder.glob(pattern)}):
+    patterns = (*(CHAT_PATTERNS if chats else PATTERNS), "[0-9]_*/config.json")
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
         stat = path.stat()
         content = _file_digest(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         digest.update(path.relative_to(folder).as_posix().encode() + content)
@@ -91,17 +109,18 @@ def _file_digest(path: Path, version: object) -> bytes:
 
 
 @functools.cache
-def _on_hub(name: str, revision: str | None) -> ModelFiles:
-    hub = import_extra("huggingface_hub", "encoders")
+def _on_hub(name: str, revision: str | None, chats: bool) -> ModelFiles:
+    hub = import_extra("huggingface_hub", "lm" if chats else "encoders")
+    patterns = list(CHAT_PATTERNS if chats else PATTERNS)
     try:
-        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(PATTERNS)))
+        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # Its errors share no base class, and those of its HTTP client pass through.
         supply = (
             f"`hf download {name} --revision {revision}` on another machine, and copy the model's folder from its "
             f"cache into {hub.constants.HF_HUB_CACHE}"
             if revision
             else f"`hf download {name} --local-dir FOLDER` on another machine, copy that folder, and give its path as "
-            "the encoder"
+            + ("the model's name" if chats else "the encoder")
         )
         raise UserError(
             f"The model {name} is not a folder here and could not be downloaded ({type(error).__name__}). Check the "

@@ -117,7 +117,7 @@ class _Vision(nn.Module):
 
     def __init__(self, files: ModelFiles, version: int) -> None:
         super().__init__()
-        self.model = _transformer(files, "AutoModel")
+        self.model = load_transformer(files, "AutoModel")
         names = [name for name, _ in self.model.named_parameters()]
         self.first_token = version == 1 or any("cls_token" in name or "class_embedding" in name for name in names)
         # A masked autoencoder hides and shuffles patches even in evaluation mode, by the noise that it is given.
@@ -174,7 +174,7 @@ class _Sentences(nn.Module):
         self.unit_length = "Normalize" in steps
         # A T5 is often saved without its decoder.
         t5 = files.settings("config.json").get("model_type") in ("t5", "mt5", "umt5")
-        self.model = _transformer(files, "AutoModelForTextEncoding" if t5 else "AutoModel")
+        self.model = load_transformer(files, "AutoModelForTextEncoding" if t5 else "AutoModel")
         if self.model.config.is_encoder_decoder and version > 1:
             self.model = self.model.get_encoder()
         self.width = general.get("truncate_dim") if version > 1 else None
@@ -206,8 +206,8 @@ def _example_image() -> Image.Image:
     return Image.merge("RGB", [Image.linear_gradient("L").rotate(90 * turns) for turns in range(3)])
 
 
-def _transformer(files: ModelFiles, loader: str) -> Any:
-    """Load a transformers model in float32, and refuse it if any weight in use would be random."""
+def load_transformer(files: ModelFiles, loader: str, dtype: torch.dtype = torch.float32) -> Any:
+    """Load a transformers model, and refuse it if any weight in use would be random."""
     transformers = import_extra("transformers", "encoders")
     logging = transformers.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -216,7 +216,7 @@ def _transformer(files: ModelFiles, loader: str) -> Any:
     logging.disable_progress_bar()
     try:
         model, report = getattr(transformers, loader).from_pretrained(
-            files.folder, trust_remote_code=False, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            files.folder, trust_remote_code=False, use_safetensors=True, dtype=dtype, output_loading_info=True
         )
     finally:
         logging.set_verbosity(verbosity)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from marl.envs.canvas import Canvas
 from marl.envs.channel import AddedChannel
 from marl.envs.game import Agents, ByGroup, Game, Specs, Split, State, Step
+from marl.envs.text_channel import TextChannel
 from marl.errors import UserError, unknown
 from marl.randomness import Random
 from marl.specs.contract import Link
@@ -118,7 +119,7 @@ class WithChannel(Wrapper):
 
     def prepare(self, device: torch.device, split: Split) -> None:
         super().prepare(device, split)
-        if self.inner.links():
+        if self.inner.links() or isinstance(self.inner, TextChannel):
             raise UserError("This task has a channel of its own. Set it with task.vocab_size and the like.")
         if isinstance(self.max_steps, int) and self.channel.delay >= max(self.max_steps - 1, 1):
             raise UserError(

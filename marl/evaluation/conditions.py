@@ -12,8 +12,9 @@ from marl.envs.tasks import Task, open_env
 from marl.errors import UserError
 from marl.evaluation.other_data import TrainingData, require_same_data
 from marl.evaluation.task_keys import nested, with_keys
-from marl.nets.actor import Actor, BaseActor
+from marl.nets.actor import BaseActor
 from marl.nets.policy import Policy
+from marl.nets.text_actor import make_actor
 from marl.partners.loading import seat
 from marl.partners.pools import Cohort, Pool
 from marl.partners.seating import Seating
@@ -113,7 +114,7 @@ def _resized(rng: Random, actor: BaseActor, group: Group) -> BaseActor:
     if actor.draws:
         (player := copy.copy(actor)).group = group
         return player
-    resized = Actor(rng.fork("actor", group.name), group, actor.model, actor.style)
+    resized = make_actor(rng.fork("actor", group.name), group, actor.model, actor.style)
     resized.load_state_dict(actor.state_dict())
     resized.frozen = actor.frozen
     return resized

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from marl.envs.tasks import Task
 from marl.evaluation.evaluator import Evaluator
 from marl.evaluation.trained import load_policy
-from marl.evaluation.transcript import LOGGED_FRAMES, Transcript
+from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, written
 from marl.evaluation.video import Video, deeds, team_reward
 from marl.language.arrays import Messages
 from marl.language.lexicon import Lexicon
@@ -70,7 +70,7 @@ def _lexicon(transcript: Transcript) -> Iterator[dict[str, Any]]:
             yield {
                 "speaker": speaker.name,
                 **_named(transcript, [] if meanings is None else meanings[row].tolist()),
-                "message": " ".join(map(str, messages[row, : said.lengths[row]].tolist())),
+                "message": written(speaker.action, messages[row, : said.lengths[row]].tolist()),
                 "count": count,
                 "share": int(lexicon.agreeing[entry]) / count,
             }

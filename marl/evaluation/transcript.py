@@ -12,6 +12,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl.config.schema import bare_task
+from marl.data.tokens import spell
 from marl.envs.game_env import GameEnv
 from marl.errors import UserError
 from marl.games.signalling import Signalling
@@ -76,7 +77,14 @@ def choices(step: TensorDictBase, contract: Contract, group: Group, action: Acti
 
 
 def end_symbol(contract: Contract, action: Action) -> int | None:
-    return EOS if any(link.eos and action.space.key in link.said for link in contract.links) else None
+    linked = any(link.eos and action.space.key in link.said for link in contract.links)
+    return EOS if linked or action.space.vocabulary else None
+
+
+def written(action: Action, symbols: Sequence[int]) -> str:
+    """Write out a message's symbols: as text on one line if they stand for any, else as numbers."""
+    vocabulary = action.space.vocabulary
+    return " ".join(spell(vocabulary, symbols).split() if vocabulary else map(str, symbols))
 
 
 class Transcript:

@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from marl.envs.canvas import SIZE, CannotDraw, Canvas, draw_tensors, font, legible, spelled
 from marl.envs.game_env import GameEnv
-from marl.evaluation.transcript import agent_name, choices, end_symbol
+from marl.evaluation.transcript import agent_name, choices, end_symbol, written
 from marl.randomness import global_seed
 from marl.specs.contract import Contract
 from marl.specs.spaces import Data, dotted, sent
@@ -110,4 +110,5 @@ def deeds(step: TensorDictBase, contract: Contract, env: int) -> Iterator[str]:
         for agent in chose[env].nonzero()[:, 0].tolist():
             value = values[env, agent]
             value = value if end_symbol(contract, action) is None else value[sent(value)]
-            yield f"{agent_name(group, agent)} {verb} {spelled(value)}"
+            said = repr(written(action, value.tolist())) if action.space.vocabulary else spelled(value)
+            yield f"{agent_name(group, agent)} {verb} {said}"

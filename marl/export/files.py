@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +16,8 @@ from marl.envs.tasks import Task, open_env, whole_blocks
 from marl.errors import UserError
 from marl.evaluation.conditions import adapted, trained_task, unseated
 from marl.evaluation.evaluator import Evaluator
-from marl.evaluation.trained import load_policy
 from marl.export import Format
+from marl.export.folder import require_free, write_files
 from marl.export.normalisers import Normaliser, normalisers_of
 from marl.export.runtime import Runtime
 from marl.export.signature import Signature
@@ -30,7 +28,6 @@ from marl.nets.policy import Policy
 from marl.nets.sending import team_messages
 from marl.notices import log
 from marl.randomness import Random
-from marl.runs.folder import CannotWrite, replacing
 from marl.runs.migrations import FORMAT_VERSION
 from marl.specs.spaces import Key
 
@@ -40,17 +37,9 @@ MAX_BYTES = 2**31 - 2**26
 """Of one group's weights. One ONNX file holds 2 GiB."""
 
 
-def export_run(
-    run: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    format: Format,
-    checkpoint: str,
-    task: Task | None,
-    trust_code: bool,
-    normalised_inputs: bool = False,
-    accept_changes: bool = False,
+def export_networks(
+    policy: Policy, folder: Path, format: Format, checkpoint: str, task: Task | None, normalised_inputs: bool
 ) -> dict[str, dict[str, Any]]:
-    policy, folder = load_policy(run, checkpoint, "cpu", trust_code, accept_changes), Path(out).expanduser()
     for actor in (actor for actor in policy.actors if actor.draws):
         log(f"Note: '{actor.group.name}' has no network of its own, so it gets no file.")
     task, policy = trained_task(policy, task), unseated(policy)
@@ -87,7 +76,7 @@ def export_run(
         # The description first: it is what lets a later export replace the model.
         files[f"{name}.json"] = json.dumps(descriptions[name], indent=2).encode() + b"\n"
         files[f"{name}.onnx"] = model.SerializeToString()
-    _write(folder, files)
+    write_files(folder, files)
     return descriptions
 
 
@@ -149,31 +138,7 @@ def _with_own_candidates(policy: Policy, task: Any) -> tuple[Policy, Task]:
 
 
 def _require_room(signature: Signature, folder: Path) -> None:
-    """Only the files of an earlier export are ever replaced."""
     name = signature.group.name
-    if not re.fullmatch(r"\w[\w .-]{0,199}", name):
-        raise UserError(f"The group {name!r} cannot be the name of a file. Use letters, digits, '_', '-' and '.'.")
+    require_free(folder, name, ".onnx")
     if (size := sum(x.nbytes for x in signature.state_dict().values())) > MAX_BYTES:
         raise UserError(f"'{name}' has {size / 2**30:.1f} GiB of weights, too many for one ONNX file. Shrink it.")
-    if os.path.lexists(folder) and not os.path.isdir(folder):
-        raise UserError(f"{folder} is not a folder. Choose another --out.")
-    description = folder / f"{name}.json"
-    if taken := [path for path in (folder / f"{name}.onnx", description) if os.path.lexists(path)]:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            if dict(json.loads(description.read_bytes())).get("producer") == "marl":
-                return
-        raise UserError(f"{taken[0]} is not from an earlier export, so it is left alone. Choose another --out.")
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # No file takes its place before all are written, so a full disk leaves an earlier export whole.
-        with contextlib.ExitStack() as drafts:
-            for name, content in reversed(list(files.items())):
-                file = drafts.enter_context(replacing(folder / name))
-                file.write(content)
-                file.flush()
-    except (OSError, CannotWrite) as error:
-        reason = getattr(error.__cause__ or error, "strerror", error)
-        raise UserError(f"Cannot write the export to {folder}: {reason}. Choose another --out.") from None

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from marl.config.fine_tuning import fine_tuning_groups
-from marl.config.schema import RunConfig
+from marl.config.schema import RunConfig, bare_task
 from marl.envs.tasks import source_of
+from marl.envs.text_channel import TextChannel
 from marl.errors import UserError
 from marl.kernels import toolchain
 from marl.kernels.toolchain import missing_compiler
@@ -57,6 +58,10 @@ def kept_execution(config: RunConfig, device: torch.device, summary: Mapping[str
 
 
 def choose_compile(config: RunConfig, device: torch.device) -> tuple[bool, str]:
+    if _reads_text(config):
+        if config.compile not in ("auto", False):
+            raise UserError("A text game works on strings, which cannot be compiled. Use compile=auto.")
+        return False, "requested" if config.compile is False else "auto: a text game works on strings"
     obstacle = _obstacle(device)
     if config.compile is True and obstacle:
         raise UserError(f"compile=true was asked for, but {obstacle}. Put that right, or use compile=auto or false.")
@@ -108,7 +113,12 @@ def has_bf16(device: torch.device) -> bool:
 
 def _cuda_graphs(config: RunConfig, device: torch.device) -> bool:
     # How many distinct things an encoder gets changes from step to step, which a graph cannot follow.
-    return device.type == "cuda" and config.compile is not False and not fine_tuning_groups(config.groups)
+    varies = fine_tuning_groups(config.groups) or _reads_text(config)
+    return device.type == "cuda" and config.compile is not False and not varies
+
+
+def _reads_text(config: RunConfig) -> bool:
+    return isinstance(bare_task(config.task), TextChannel)
 
 
 def _obstacle(device: torch.device) -> str | None:

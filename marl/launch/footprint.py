@@ -24,6 +24,7 @@ from marl.errors import UserError
 from marl.evaluation.evaluator import envs_to_evaluate
 from marl.nets.encoders import MAX_ONE_HOT_INTEGER, copies_of
 from marl.nets.models import ModelConfig
+from marl.nets.text_model import TextModel
 from marl.randomness import Random
 from marl.ranks import Ranks
 from marl.settings import parameters_of
@@ -43,6 +44,8 @@ LEVERS = {
 """The parts of a job, and what to lower for each."""
 WEIGHT_COPIES = 6
 """A fine-tuned weight, its gradient, two moments, and the temporaries of a step."""
+KEPT_FOR_A_TOKEN = 16
+"""About how many times its width a layer of a frozen language model keeps for the gradient of each token."""
 INPUT_COPIES = 12
 """Of each env's images or tokens: in the rollout, the minibatch, and the bounds of TorchRL's specs."""
 
@@ -62,6 +65,7 @@ def open_if_it_fits(
                 f"This job needs at least {shortage}. The largest part is {_gib(parts[most])} for {most}. "
                 f"Lower {LEVERS[most]}{_or_seeds(members)}."
             )
+        _require_room_for_language_models(members, env.contract, ranks, device)
         if total <= FEW_ENVS:
             cleanup.pop_all()
             return env
@@ -76,7 +80,7 @@ def least_bytes(config: RunConfig, contract: Contract, ranks: int = 1) -> dict[s
     weights = activations = 0
     for group, algo in zip(contract.groups, algos, strict=True):
         model = model_of(config.groups, group.name, config.model)
-        size, row = _actor(group, model) if model.network is None else (0, 0)
+        size, row = _actor(group, model) if model.network is None and not isinstance(model, TextModel) else (0, 0)
         weights += size * copies_of(group, model)
         activations += row * group.n_agents
         if hasattr(algo, "critic") and model.critic is None and group is contract.groups[0]:
@@ -138,6 +142,30 @@ def require_room_for_encoders(members: Sequence[RunConfig], ranks: Ranks, device
             f"Fine-tuning needs about {shortage}: {_gib(step)} for the {things:,} things of a gradient step, and "
             f"{_gib(weights)} for weights. Lower num_envs or task.n_candidates{_or_seeds(members)}, or train only the "
             "last layers with model.network.layers=[NAME]."
+        )
+
+
+def _require_room_for_language_models(
+    members: Sequence[RunConfig], contract: Contract, ranks: Ranks, device: torch.device
+) -> None:
+    """Refuse them before they are loaded. Tokens are counted as if no two answers shared any, and without prompts."""
+    config, weights, step = members[0], {}, 0
+    for group in (group for group in contract.groups if group.name not in config.partners):
+        model, space = model_of(config.groups, group.name, config.model), group.actions[0].space
+        if not isinstance(model, TextModel) or not any(seen.text for seen in group.observations):
+            continue
+        itemsize, sizes = getattr(torch, model.dtype or "float32").itemsize, model.load_config()
+        weights[model.name, model.dtype] = model.files.count_weights() * itemsize
+        rows = algo_of(config.groups, group.name, config.algo).workload(config.num_envs)[1] // ranks.size
+        rows = rows * max(contract.turns.count(group.name), 1) // max(len(contract.turns), 1)
+        each = KEPT_FOR_A_TOKEN * sizes.num_hidden_layers * sizes.hidden_size * itemsize
+        each += 12 * (space.n if space.vocabulary else sizes.vocab_size)  # Three rows over the vocabulary, in fp32.
+        step += len(members) * rows * (space.components if space.vocabulary else space.n) * each
+    if weights and (shortage := _shortage(sum(weights.values()) + step, device, ranks)):
+        raise UserError(
+            f"The language models need about {shortage}: {_gib(sum(weights.values()))} for their weights, and "
+            f"{_gib(step)} for a gradient step. Raise algo.minibatches, lower num_envs or task.message_length"
+            f"{_or_seeds(members)}, set precision=bf16, or choose a smaller model."
         )
 
 

@@ -96,6 +96,7 @@ def _algo_keys(config: RunConfig, policy: Policy, teams: Teams) -> Iterator[_Key
                 has_memory=any(isinstance(part, BaseEncoder) and part.state_size for part in parts),
                 one_step=one_shot and not policy.contract.turns,
                 one_round=one_shot and bool(policy.contract.turns),
+                has_base=actors[group].has_base,
             )
             idle[group] = _idle(learner.algo, problem)
             if config.group(group).algo.keys() <= {*ACTOR_KEYS} and list(critics.parameters()):

@@ -88,7 +88,7 @@ def _train(trainer: Trainer, records: Records, device_reason: str) -> None:
     total = -(-config.frames // trainer.rollout_frames) * trainer.rollout_frames
     with contextlib.closing(Progress(trainer.frames, total, config.progress)) as records.progress:
         trainer.run(records)
-    if trainer.frames >= config.frames and not all(updater.optimiser.steps for updater in trainer.updaters):
+    if trainer.frames >= config.frames > 0 and not all(updater.optimiser.steps for updater in trainer.updaters):
         raise UserError("No gradient step was taken, since the algorithm drew no minibatch. Resume with more frames.")
     for folder, best in zip(folders, records.best, strict=True):
         _finish(folder, trainer, best or {})

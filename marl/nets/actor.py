@@ -20,13 +20,14 @@ from marl.nets.distributions import (
     head_size,
     make_head,
 )
-from marl.nets.encoders import BaseEncoder, Batch, Encoder, VectorEncoder, activity
+from marl.nets.encoders import BaseEncoder, Batch, Encoder, TextEncoder, VectorEncoder, activity
 from marl.nets.messages import AutoregressiveDistribution, NextSymbol, Speaker, context_is_logits, speaker_for
 from marl.nets.models import ModelConfig, TeamModel
 from marl.nets.networks import Network, NetworkEncoder, noise_input, noise_key, spec_of
 from marl.nets.pointer import ItemEncoder
 from marl.nets.stacking import ACTIVATIONS, MLP, Linear, fold, unfold
 from marl.nets.team import GatedDistribution, TeamEncoder
+from marl.nets.words import WordMatch
 from marl.randomness import Random
 from marl.specs.blocks import candidates_of, pooled
 from marl.specs.contract import Action, Group
@@ -45,12 +46,15 @@ class BaseActor(nn.Module):
         recorded: the keys of the flags `[..., agent]` that it chooses beside its actions.
         talks: whether its agents send each other messages inside the network.
         in_order: whether its agents choose one after another, each knowing the actions of those before it.
+        has_base: whether it adapts a pretrained model, which `base_distribution` asks.
+        temperature: what divides the logits of its discrete actions.
         exploration: the strength of the noise that an off-policy algorithm collects with. It is a tensor, so that a
             compiled rollout follows a schedule.
     """
 
     encoder: BaseEncoder
-    draws = talks = in_order = False
+    draws = talks = in_order = has_base = False
+    temperature = 1.0
     carried: tuple[Key, ...] = ()
     recorded: tuple[Key, ...] = ()
 
@@ -73,6 +77,10 @@ class BaseActor(nn.Module):
         """Return the distribution over the actions, given the encoder's features."""
         raise NotImplementedError
 
+    def base_distribution(self, batch: Batch) -> CompositeDistribution:
+        """Return the distribution of the pretrained model, without what it has learned here."""
+        raise UserError(f"'{self.group.name}' has no base model, as only a language model has.")
+
     def carry(self, data: Data, noise: Tensor) -> Data:
         """Entries `[stack, env, agent, 1]` that are worked out at every step, whoever's turn it is."""
         raise NotImplementedError
@@ -85,7 +93,8 @@ class Actor(BaseActor):
     """An encoder, hidden layers and a head for each action. The module of `model.network` replaces the first two.
 
     If the group observes `candidates`, `[n, ...]`, an action with one choice among `n` points at them. It scores each
-    candidate by the dot product of its code with a query, so their order does not matter. A speaker, and an action that
+    candidate by the dot product of its code with a query, so their order does not matter. Texts also score by the words
+    that they share with a prompt. A speaker, and an action that
     picks several `items`, have networks of their own, to which the hidden layers give a context.
 
     The noise has a number for each component of an action, then one for each entry of `carried`, and one for a gate.
@@ -139,9 +148,11 @@ class Actor(BaseActor):
         else:
             self._add_body(Body(rng.fork("body"), group, model, encoder.n_out, sum(self._sizes)))
         if (candidates := candidates_of(group)) is not None and any(self.points):
-            self.candidates = VectorEncoder(members, candidates, model, keep=1)
+            self.candidates = (TextEncoder if candidates.text else VectorEncoder)(members, candidates, model, keep=1)
             # One layer is enough: a second, linear one would only repeat the last layer of the query.
             self.candidate_code = Linear(members, self.candidates.n_out, model.embedding)
+            if candidates.text:
+                self.word_match = WordMatch(members)
 
     def _add_body(self, body: Body) -> None:
         self.body, self.in_order = body, body.in_order
@@ -204,9 +215,20 @@ class Actor(BaseActor):
                 next_symbol = functools.partial(speaker.next_symbol, raw, seeds)
                 heads.append(self._spelt(action, next_symbol, data, speaker.quantises))
             else:
-                raw = self._match(raw, self.candidates(self._candidates(data))) if points else raw
-                heads.append(make_head(action, unfold(raw, self.encoder.copies), data, self.style))
+                raw = self._point(raw, data) if points else raw
+                heads.append(make_head(action, self._tempered(unfold(raw, self.encoder.copies)), data, self.style))
         return CompositeDistribution(heads)
+
+    def _point(self, query: Tensor, data: Batch) -> Tensor:
+        candidates = self._candidates(data)
+        scores = self._match(query, self.candidates(candidates))
+        for space in self.group.observations if self.candidates.spaces[0].text else ():
+            if space.text and len(space.shape) == 1:
+                scores = scores + self.word_match(fold(data[space.key], self.encoder.copies), candidates)
+        return scores
+
+    def _tempered(self, logits: Tensor) -> Tensor:
+        return logits if self.temperature == 1 else logits / self.temperature
 
     def carry(self, data: Data, noise: Tensor) -> Data:
         """Draw whole numbers for each agent, which seed the loss of its team's messages and its network's noise."""
@@ -229,7 +251,7 @@ class Actor(BaseActor):
         for action in self.group.actions:
             raw = network.take_output(action.space, outputs, active)
             raw = raw.flatten(-2) if action.space.discrete else self._continuous(action.space, raw)
-            heads.append(make_head(action, raw, data, self.style))
+            heads.append(make_head(action, self._tempered(raw), data, self.style))
         return CompositeDistribution(heads, {dotted(key): x for key, x in outputs.items()})
 
     def _continuous(self, space: Space, raw: Tensor) -> Tensor:
@@ -244,9 +266,12 @@ class Actor(BaseActor):
     def _spelt(self, action: Action, next_symbol: NextSymbol, data: Batch, quantised: bool = False) -> Head:
         space, active = action.space, data[self.group.name, "active"]
         kind = QuantisedSymbols if quantised else choice_kind(space, self.style)
-        return AutoregressiveDistribution(
-            space, next_symbol, active, action.legal(data), data.get(space.key, None), kind
-        )
+
+        def tempered(*arguments: Any) -> tuple[Any, ...]:
+            logits, *rest = next_symbol(*arguments)
+            return self._tempered(logits), *rest
+
+        return AutoregressiveDistribution(space, tempered, active, action.legal(data), data.get(space.key, None), kind)
 
     def _candidates(self, data: Batch) -> Tensor:
         space = self.candidates.spaces[0]

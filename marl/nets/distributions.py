@@ -143,6 +143,10 @@ class CategoricalDistribution:
     def log_prob(self, value: Tensor) -> Tensor:
         return self._total(self.given(value).log_probs.gather(-1, self.space.to_index(value).unsqueeze(-1)))
 
+    def token_log_probs(self, value: Tensor) -> Tensor:
+        """Return the log-probability of each component, `[..., component]`."""
+        return self.given(value).log_probs.gather(-1, self.space.to_index(value).unsqueeze(-1)).squeeze(-1)
+
     def entropy(self) -> Tensor:
         return -self._total(self.log_probs.exp() * self.log_probs)
 

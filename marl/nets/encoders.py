@@ -15,6 +15,7 @@ from marl.nets.layers import RNNCell, RunningMoments
 from marl.nets.models import GRU, ModelConfig
 from marl.nets.modules import PROBE_ROWS, Stacked, require_constructor
 from marl.nets.stacking import MLP, Linear, fold, unfold
+from marl.nets.words import BagsOfWords
 from marl.randomness import Random
 from marl.specs.contract import Group
 from marl.specs.spaces import Data, Key, Space, dotted, nest, one_hot
@@ -78,6 +79,25 @@ class VectorEncoder(LeafEncoder):
             low, high = space.bounds(value.device)
             value = (value.long() - low) / (high - low).clamp_min(1)
         return value.float().reshape(*lead, *self._kept, self.n_out)
+
+
+class TextEncoder(LeafEncoder):
+    """Embeds the words of a text, or of each of several.
+
+    Args:
+        keep: how many leading dimensions of the space to keep, as for candidates.
+    """
+
+    label = "bags of words"
+
+    def __init__(self, rng: Random, space: Space, model: ModelConfig, keep: int = 0) -> None:
+        super().__init__()
+        self.spaces, self._joined = (space,), len(space.shape) - keep
+        self.bags = BagsOfWords(rng, model.embedding)
+        self.n_out = math.prod(space.shape[keep:-1]) * 2 * model.embedding
+
+    def forward(self, value: Tensor) -> Tensor:
+        return self.bags(value).flatten(-self._joined)
 
 
 def is_image(space: Space) -> bool:
@@ -417,6 +437,8 @@ def leaf_encoders_for(rng: Random, spaces: Sequence[Space], model: ModelConfig) 
         *parent, name = space.key
         if space.message:
             leaves.append(_listener(rng, space, model))
+        elif space.text:
+            leaves.append(TextEncoder(rng, space, model))
         elif space.is_set:
             leaves.append(SetEncoder(rng, space, by_key.get((*parent, f"{name}_mask")), model))
         elif name.endswith("_mask") and (rows := by_key.get((*parent, name.removesuffix("_mask")))) and rows.is_set:

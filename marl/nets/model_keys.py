@@ -7,7 +7,15 @@ from torch import nn
 
 from marl.nets.actor import Actor, BaseActor
 from marl.nets.body import Body
-from marl.nets.encoders import CustomEncoder, Encoder, ImageEncoder, MessageEncoder, SetEncoder, VectorEncoder
+from marl.nets.encoders import (
+    CustomEncoder,
+    Encoder,
+    ImageEncoder,
+    MessageEncoder,
+    SetEncoder,
+    TextEncoder,
+    VectorEncoder,
+)
 from marl.nets.layers import TransformerLayer
 from marl.nets.messages import Speaker
 from marl.nets.models import ModelConfig
@@ -34,7 +42,7 @@ def keys_used_by(model: ModelConfig, networks: Sequence[nn.Module]) -> set[str]:
         "hidden": (has_layers and not has(Body)) or (has(Encoder) and not has_layers and model.critic_hidden is None),
         "critic_hidden": has(Encoder) and not has_layers,
         "activation": has_hidden_layer or points or messages_take("activation"),
-        "embedding": has((ItemEncoder, SetEncoder, ImageEncoder)) or points,
+        "embedding": has((ItemEncoder, SetEncoder, ImageEncoder, TextEncoder)) or points,
         "attention_layers": has(ItemEncoder),
         "speaker": has(Speaker),
         "listener": has(MessageEncoder),

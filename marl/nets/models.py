@@ -25,7 +25,7 @@ class ModelConfig(Settings):
     """By default the same as `hidden`."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
     embedding: Width = 64
-    """The width of the code for a candidate, an entity, an item or an image."""
+    """The width of the code for a candidate, an entity, an item, an image or a word."""
     attention_layers: Annotated[int, Field(ge=1, le=32)] = 2
     """Of the encoder of items that are picked from."""
     speaker: Architecture | Literal["vq", "vq_vib"] | Class = "mlp"
@@ -54,7 +54,7 @@ class ModelConfig(Settings):
         "hidden": "a built-in actor, or a built-in critic without model.critic_hidden",
         "critic_hidden": "a built-in critic or mixer",
         "activation": "a built-in network with a hidden layer",
-        "embedding": "a built-in network for candidates, sets, items or images",
+        "embedding": "a built-in network for candidates, sets, items, images or text",
         "attention_layers": "items to pick from",
         "speaker": "a built-in actor that speaks",
         "listener": "a built-in network that hears messages",

@@ -189,6 +189,15 @@ class Policy(TensorDictModule):
                 actor.exploration = torch.zeros((), device=self._noise[0].device)
             actor.exploration.fill_(strength)
 
+    def set_temperature(self, temperature: float) -> None:
+        """Divide the logits of the groups that learn by this, in acting and in losses."""
+        for actor in (actor for actor in self.actors if not actor.frozen):
+            if temperature != 1 and any(action.among or not action.space.discrete for action in actor.group.actions):
+                raise UserError(
+                    f"'{actor.group.name}' has picks or continuous actions, which have no temperature. Leave it at 1."
+                )
+            actor.temperature = temperature
+
     def blank_memory(self, lead: Sequence[int]) -> Data:
         """What `act` carries from step to step, before the first."""
         return {key: torch.zeros(*lead, *shape, device=self._noise[0].device) for key, shape in self.memories.items()}

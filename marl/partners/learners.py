@@ -12,9 +12,11 @@ from marl.algorithms.off_policy import OffPolicy
 from marl.config import targets
 from marl.config.groups import Groups, algo_of, model_of, require_known_groups
 from marl.errors import UserError, unknown
-from marl.nets.actor import Actor, BaseActor
+from marl.nets.actor import BaseActor
 from marl.nets.models import ModelConfig, TeamModel
 from marl.nets.policy import Policy
+from marl.nets.text_actor import make_actor
+from marl.nets.text_model import TextModel
 from marl.partners.seating import Seating
 from marl.randomness import Random
 from marl.specs.contract import Contract
@@ -49,7 +51,13 @@ def make_policy(
     _require_team(contract, models, algos)
     for team in teams_of({name: [algos[name]] for name in algos}, models, [algo]):
         team.require_trainable(contract, algos, actors)
-    actors |= {g.name: Actor(rng.fork("actor", g.name), g, models[g.name], algos[g.name].style) for g in learners}
+    for group in learners:
+        name = group.name
+        if isinstance(models[name], TextModel) and not _is_policy_gradient(algos[name]):
+            raise UserError(
+                f"{type(algos[name]).__name__} cannot train a language model. Use algo=grpo, reinforce, mappo or ippo."
+            )
+        actors[name] = make_actor(rng.fork("actor", name), group, models[name], algos[name].style)
     for name, algo_of_group in algos.items():
         if actors[name].in_order and not _is_policy_gradient(algo_of_group):
             raise UserError(

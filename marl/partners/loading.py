@@ -13,12 +13,13 @@ from marl.config.names import partner_node
 from marl.config.population import RANDOM, checked_partner, runs_in
 from marl.envs.tasks import Task
 from marl.errors import UserError, unknown
-from marl.nets.actor import Actor, BaseActor
+from marl.nets.actor import BaseActor
 from marl.nets.distributions import Style
 from marl.nets.modules import with_frozen_matched
 from marl.nets.players import RandomPlayer, ScriptedPlayer
 from marl.nets.policy import Policy
 from marl.nets.stacking import join_states
+from marl.nets.text_actor import make_actor
 from marl.partners.held_out import require_fit
 from marl.partners.pools import Cohort, Pool
 from marl.partners.seating import Seating
@@ -199,7 +200,7 @@ def _stored_actor(
     group = dataclasses.replace(group, clears_slots=group.clears_slots and trained.clears_slots)
     # Only a continuous action's head depends on the style, and the greedy action does not.
     for style in styles or ("stochastic", "deterministic"):
-        actor = Actor(rng, group, model, style)
+        actor = make_actor(rng, group, model, style)
         matched = with_frozen_matched(actor, weights)
         if {key: x.shape for key, x in actor.state_dict().items()} == {key: x.shape for key, x in matched.items()}:
             actor.load_state_dict(matched)

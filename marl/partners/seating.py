@@ -8,10 +8,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from marl.nets.actor import Actor, BaseActor
+from marl.nets.actor import BaseActor
 from marl.nets.encoders import Batch
 from marl.nets.modules import with_frozen_matched
 from marl.nets.players import SEATED
+from marl.nets.text_actor import make_actor
 from marl.randomness import Random
 from marl.specs.spaces import Data, Key
 
@@ -111,7 +112,7 @@ class Copies:
     def __init__(self, rng: Random, actor: BaseActor, count: int, num_envs: int) -> None:
         self.group, self.count = actor.group, count
         self._actor, self._stack, self._num_envs = actor, len(rng), num_envs
-        self._stacked = Actor(rng.split(count), actor.group, actor.model, actor.style).requires_grad_(False)
+        self._stacked = make_actor(rng.split(count), actor.group, actor.model, actor.style).requires_grad_(False)
         with_frozen_matched(self._stacked, actor.state_dict())
         # The envs of each copy, with some repeated so that all have as many.
         padded = torch.arange(num_envs + -num_envs % count, device=rng.device)

@@ -48,7 +48,7 @@ class Comparison:
             raise UserError(f"The threshold for {metric} must be {wanted}, got {threshold:g}. See also --metric.")
         self.study, self.metric = study, metric
         self.threshold = SUCCESS if threshold is None and metric == "success" else threshold
-        self.runs = runs = study.runs.assign(score=study.runs[metric] if len(finished) else np.nan)
+        self.runs = runs = study.runs.copy().assign(score=study.runs[metric] if len(finished) else np.nan)
         self.strata = list(runs.dropna(subset="score")["stratum"].unique())
         self.things = list(runs["tested_on"].dropna().unique())
         self.normalised = len(self.strata) > 1 and metric != "success"

@@ -160,6 +160,10 @@ class _Page:
             part: dict[str, Any] = {"name": name, "number": i, **vars(found)}
             if found.language:
                 part["speakers"] = self._speakers(found.language, i)
+                if drift := found.language.get("drift"):
+                    self._table(f"drift_{i}", pd.DataFrame(drift["measures"].items(), columns=["measure", "value"]))
+                    if drift["rounds"]:
+                        self._table(f"rounds_{i}", pd.DataFrame(drift["rounds"]))
             if found.crossplay:
                 metric = self.comparison.metric
                 if metric == "return" or metric not in found.crossplay:

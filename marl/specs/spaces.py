@@ -23,6 +23,7 @@ from torchrl.data import (
 from marl.errors import UserError
 from marl.randomness import Random
 from marl.specs.limits import INFINITY, INTEGER_INFINITY
+from marl.specs.text import Vocabulary
 
 Key = tuple[str, ...]
 Data = dict[Key, Tensor]
@@ -81,6 +82,8 @@ class Space:
         picked_from: whether an action picks among its rows.
         frames: whether it is a stack of images.
         channels_first: whether the env says so of its images. Otherwise the shape decides.
+        text: whether the last dimension is a text in UTF-8, filled with zeros.
+        vocabulary: for a message that is text, what its symbols stand for.
     """
 
     key: Key
@@ -95,6 +98,8 @@ class Space:
     picked_from: bool = field(default=False, compare=False)
     frames: bool = field(default=False, compare=False)
     channels_first: bool = field(default=False, compare=False)
+    text: bool = False
+    vocabulary: Vocabulary | None = None
 
     @classmethod
     def from_spec(cls, spec: object, key: Key, env_key: Key, batch_dims: int, agent_dims: int = 0) -> "Space":
@@ -272,6 +277,8 @@ class Space:
         """The allowed set in words."""
         if self.kind == "one_hot":
             return f"a one-hot row of {self.n}"
+        if self.text or self.vocabulary:
+            return "the bytes of a text" if self.text else f"symbols in 0..{self.n - 1} for {self.vocabulary}"
         noun = "an integer" if self.discrete else "a number"
         if not self.low:
             return noun

@@ -161,7 +161,9 @@ def _read_group(env: EnvBase, root: Key) -> Group:
                     f"{list(acted.shape)}. Start each of the group's specs with that shape."
                 )
         return {
-            key: Space.from_spec(spec, (name, *nested, *key), (*root, *key), batch_dims, len(agent_shape))
+            key: _as_text(
+                Space.from_spec(spec, (name, *nested, *key), (*root, *key), batch_dims, len(agent_shape)), env
+            )
             for key, spec in leaves
         }
 
@@ -236,6 +238,16 @@ def _read_group(env: EnvBase, root: Key) -> Group:
     )
 
 
+def _as_text(space: Space, env: EnvBase) -> Space:
+    """Mark an observation or a message that the env declares to be text."""
+    texts = declared(env, "texts", {})
+    if dotted(space.key) not in texts:
+        return space
+    if vocabulary := texts[dotted(space.key)]:
+        return dataclasses.replace(space, message="eos", vocabulary=vocabulary)
+    return dataclasses.replace(space, text=True)
+
+
 def _among(space: Space, observations: dict[Key, Space], pick_mask: Any) -> Among:
     n, sets = space.n - 1, [key for key in observations if key[-1] == "items"]
     items, present = (observations.get((*sets[0][:-1], name)) if sets else None for name in ("items", "items_mask"))
@@ -268,7 +280,7 @@ def _checked(action: Action, spec: Any) -> Action:
             f"such as {space.high[0] - 0.02:g}. Pass dtype=torch.int64, or use Categorical({space.n}): Bounded "
             f"includes its high, so this spec has {space.n} values."
         )
-    if space.discrete and space.n > MAX_CHOICES:
+    if space.discrete and space.n > MAX_CHOICES and not space.vocabulary:
         raise UserError(f"{name} has {space.n:,} values; the limit is {MAX_CHOICES:,}. Split it into components.")
     if action.among:
         if action.mask and action.mask.shape != (space.n - 1,):

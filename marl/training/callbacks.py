@@ -16,10 +16,10 @@ from marl.config.schema import RunConfig
 from marl.envs.tasks import source_of
 from marl.errors import UserError, unknown
 from marl.language.arrays import Array
-from marl.nets.actor import Actor
 from marl.nets.modules import with_frozen_matched
 from marl.nets.policy import Policy
 from marl.nets.stacking import PER_SEED, join_states, split_state
+from marl.nets.text_actor import make_actor
 from marl.nets.views import ActorView, for_seed, policy_for_seed
 from marl.partners.seating import Copies, Seating
 from marl.plain_data import Opaque, decode, encode
@@ -165,7 +165,7 @@ class Training:
     def new_actor(self, group: str, rng: Random) -> ActorView:
         """An untrained actor like the group's."""
         old = self._actor(group)
-        with_frozen_matched(new := Actor(rng, old.group, old.model, old.style), old.state_dict())
+        with_frozen_matched(new := make_actor(rng, old.group, old.model, old.style), old.state_dict())
         return ActorView(new, self._trainer.policy.contract)
 
     def replace_agent(self, group: str, agent: int, actor: ActorView) -> None:

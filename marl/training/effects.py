@@ -50,7 +50,7 @@ def require_whole_effect(config: RunConfig) -> None:
                     f"schedules.groups.{name}.algo.{key}: the same again, or one value to keep it constant."
                 )
     played = config.frames + -config.frames % (config.num_envs * config.algo.steps)
-    if (warm_up := max(getattr(algo, "warmup_frames", 0) for algo in (config.algo, *algos.values()))) > played:
+    if (warm_up := max(getattr(algo, "warmup_frames", 0) for algo in (config.algo, *algos.values()))) > played > 0:
         raise UserError(
             f"This run would end after {played:,} frames with no gradient step, since algo.warmup_frames is "
             f"{warm_up:,}. Raise frames, or lower that."

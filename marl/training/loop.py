@@ -141,7 +141,9 @@ class Trainer:
         callbacks.state_dict()  # What cannot be saved is refused now, and not at the first checkpoint.
         if self._validation_due:
             self._validate_or_save(records)
-        self._end(self._ending() if self.frames else [], records)
+        if not config.frames:
+            self._save(callbacks.running, records)
+        self._end(self._ending() if self.frames or not config.frames else [], records)
         while callbacks.running:
             with self._saving_if_a_worker_fails(records):
                 rows = self.iterate()
@@ -267,7 +269,7 @@ class Trainer:
 
     def _end(self, seeds: Sequence[int], records: Records | None) -> None:
         """After their checkpoint, which so holds nothing that a longer run would not have at this point."""
-        if seeds and not self._due(self.config.eval.every):
+        if seeds and not (self.frames and self._due(self.config.eval.every)):
             self._validate(seeds, records)
         self.callbacks.call("on_end", seeds=seeds)
         self.callbacks.running = [i for i in self.callbacks.running if i not in seeds]

@@ -48,7 +48,7 @@ def make_rollout(env: EnvBase, policy: Policy, steps: int, rng: Random, compiler
     env.guard.deferred = True
     if not isinstance(env, GameEnv):
         if policy.repeats > 1:
-            raise UserError("This algo.baseline plays each episode several times, which only a marl.Game allows.")
+            raise UserError("This algorithm plays each episode several times, which only a marl.Game allows.")
         if compiler and compiler.recorder:
             compiler.leave_eager("rollout", "only the steps of a marl.Game can be recorded as a CUDA graph")
         return CollectorRollout(env, policy, steps, rng)

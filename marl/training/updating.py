@@ -47,7 +47,7 @@ def make_updaters(
     learners = [name for name, actor in actors.items() if not actor.frozen or name in frozen_in_loss]
     algos = {name: [live.algo(member, name) for member in members] for name in learners}
     teams = teams_of(algos, {name: a.model for name, a in actors.items()}, [live.algo(member) for member in members])
-    updaters = []
+    updaters: list[Updater] = []
     for team in teams:
         if all(actors[name].frozen for name in team.groups):
             continue
@@ -62,7 +62,7 @@ def make_updaters(
         stream = rng.fork(*[team.name] * (len(teams) > 1))
         learner = stacked_learner(algo, team.algos, stream, own, config.num_envs // ranks.size)
         learner.keeps_next = bool(config.losses)
-        if len(teams) == 1:
+        if not updaters:
             policy.repeats, policy.first_is_greedy = own.repeats, own.first_is_greedy
         _require_sound(learner, policy)
         terms = [(name, StackedLoss(term, own)) for name, term in algo.auxiliary_losses()]
@@ -79,8 +79,8 @@ def make_updaters(
 def _require_sound(learner: Learner, policy: Policy) -> None:
     name, own = type(learner.algo).__name__, learner.policy
     verify_modules(learner.networks)
-    if own.repeats != policy.repeats:
-        raise UserError("This algo.baseline plays each episode several times, so all groups must share its algorithm.")
+    if (own.repeats, own.first_is_greedy) != (policy.repeats, policy.first_is_greedy):
+        raise UserError("One group's algorithm plays each episode several times, so all groups' must do that alike.")
     if own.critic_model.critic and not any(isinstance(part, CriticEncoder) for part in learner.networks.modules()):
         raise UserError(f"A critic of your own is set, but with these settings {name} has no critic. Leave it out.")
 

@@ -28,8 +28,9 @@ WITH_TEAMS = ("moves and speaks", "PettingZoo turn-based")
 
 
 def test_the_table_has_every_algorithm_and_model():
-    assert sorted(ALGORITHMS + SHIPPED + THROUGH_MESSAGES) == choices("algo")
-    assert sorted(MODELS + TEAM_MODELS) == choices("model")
+    """GRPO needs a marl.Game and a language model needs text, so tests/text has those."""
+    assert sorted(ALGORITHMS + SHIPPED + THROUGH_MESSAGES) == [x for x in choices("algo") if x != "grpo"]
+    assert sorted(MODELS + TEAM_MODELS) == [x for x in choices("model") if x != "lm"]
 
 
 def trains_and_reloads(brief, task, algo, model):

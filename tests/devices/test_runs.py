@@ -32,9 +32,12 @@ def test_the_jobs_have_every_task_algorithm_and_model():
     def used(key):
         return {config.get(key, "mlp") for _, _, config in GAMES.values()}
 
-    assert {task for task, _, _ in JOBS.values() if isinstance(task, str)} == set(choices("task")) - {"unity"}
+    assert {task for task, _, _ in JOBS.values() if isinstance(task, str)} == set(choices("task")) - {
+        "unity",
+        "describe",
+    }
     assert {algo for _, algo, _ in GAMES.values()} == set(choices("algo"))
-    assert used("model") == set(choices("model"))
+    assert used("model") == set(choices("model")) - {"lm"}  # Text is read on the host.
     assert used("model.speaker") == used("model.listener") == set(get_args(Architecture))
 
 

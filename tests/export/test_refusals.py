@@ -157,7 +157,7 @@ def test_a_groups_name_cannot_lead_out_of_the_folder(brief):
 
 
 @pytest.mark.parametrize("module", ["onnx", "onnxscript", "onnxruntime"])
-def test_a_missing_extra_names_its_install_command(cli, monkeypatch, module):
+def test_a_missing_extra_names_its_install_command(brief, cli, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
-    code, _, err = cli("export anywhere --out out")
+    code, _, err = cli(f"export {brief(frames=0).dir} --out out")
     assert code == 1 and "pip install '.[export]'" in err

@@ -143,6 +143,7 @@ GAMES = {
     "tag": ("tag", "happo", _SHORT | {"seeds": [0, 1]}),
     "hanabi": ("hanabi", "pqn", {"seeds": [0, 1]}),
     "negotiation": ("negotiation", "mappo", {}),
+    "grpo": ("referential", "grpo", {"algo.epochs": 2, "algo.temperature": 2}),
     "images": (Snapshots(), "mappo", {}),
     "mat": ("foraging", "mat", _SHORT | {"seeds": [0, 1], "model": "gru"} | _models(memory_size=4)),
     "qplex": ("spread", "qplex", _SHORT | {"seeds": [0, 1], "model": "gru"} | _models(memory_size=4)),

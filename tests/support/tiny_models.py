@@ -106,3 +106,24 @@ def save_images(folder="pics", count=20, classes=0, seed=0):
 def save_lines(name="s.txt", lines=SENTENCES):
     Path(name).write_text("\n".join(lines) + "\n", encoding="utf-8")
     return name
+
+
+def save_language_model(folder, family="Llama", chat=True, seed=0, **config):
+    """A causal model whose tokens are the words of task=describe. Its end token has the id 2, and not 0."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    pytest.importorskip("peft")
+    words = "small large thin wide red green blue yellow cat car hat tree size colour kind yes no the : , user bot"
+    vocabulary = {word: i for i, word in enumerate(["maybe", "<unk>", "<end>", *words.split()])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", unk_token="<unk>")
+    if chat:
+        fast.chat_template = "user {{ messages[0].content }} <end> bot"
+    fast.save_pretrained(folder)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
+    sizes |= {"vocab_size": len(vocabulary) + 3, "bos_token_id": 2, "eos_token_id": 2}
+    sizes |= {"intermediate_size": 16} if family == "Llama" else {}
+    torch.manual_seed(seed)
+    settings = getattr(transformers, f"{family}Config")(**sizes | config)
+    transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
+    return str(Path(folder).absolute())

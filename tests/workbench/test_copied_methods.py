@@ -40,6 +40,7 @@ CASES = [
             ("QPLEX", REPLAY | TEAM_VALUE),
         )
     ),
+    ("grpo.GRPO", {"task": "matrix", "algo.samples": 2} | STACK, {"algo": "grpo"}, lambda x: {"algo": x}),
     ("continuous_channel.ContinuousChannel", STACK, {"task.channel": "continuous"}, lambda x: {"task.channel": x}),
     *(
         (f"{name.lower()}.{name}", TEAM, {"model": name.lower()}, lambda x: {"model": x})
@@ -90,7 +91,7 @@ def assert_same_weights(first, second):
 
 
 def test_every_method_has_a_case():
-    tested = {name.partition(".")[0] for name, *_ in CASES} | {"fine_tuning", "teaching", "__init__"}
+    tested = {name.partition(".")[0] for name, *_ in CASES} | {"fine_tuning", "lm", "teaching", "__init__"}
     assert tested == {path.stem for path in METHODS.glob("*.py")}
 
 
@@ -111,6 +112,14 @@ def test_copied_networks_fine_tune_the_same_weights(brief, copied):
         for name in ("speaker", "listener")
     }
     assert_same_weights(shipped, brief(algo="gumbel", groups=groups, **colours))
+
+
+def test_a_copied_language_model_trains_the_same_adapters(brief, copied, language_model):
+    keys = {"algo.samples": 4, "algo.kl": 0.1, "algo.steps": 2, "frames": 16, "task.n_candidates": 2}
+    shipped = brief("describe", "grpo", model="lm", **keys, **{"model.name": language_model})
+    assert_same_weights(
+        shipped, brief("describe", "grpo", model=copied("lm.LanguageModel")(name=language_model), **keys)
+    )
 
 
 @pytest.mark.slow

@@ -9,14 +9,13 @@ import marl
 from experiments.examples import (
     curriculum,
     early_stopping,
-    language_model,
     own_agents,
     ppo_variant,
     reconstruction_loss,
     social_influence,
     torchrl_loop,
+    twenty_questions,
 )
-from tests.support import tiny_models
 from tests.support.shortcuts import always_output
 
 ROOT = Path(__file__).parents[2]
@@ -120,26 +119,11 @@ def test_early_stopping_ends_runs_that_are_good_enough():
         )
 
 
-@pytest.mark.slow
-def test_a_frozen_language_model_learns_to_speak_and_is_not_stored(monkeypatch):
-    monkeypatch.setattr("marl.nets.modules.LARGE", 1_000)
-    model = tiny_models.save_gpt2(language_model.WORDS.split())
-    run = language_model.main(model, num_envs=128, frames=16_000, **QUIET)
-    assert run.summary["eval"]["success"] > 0.5 and marl.evaluate(marl.load(run)) == run.summary["eval"]
-    stored = {key.partition("network.")[2] for key in marl.load(run).actors[0].state_dict()}
-    assert stored == {"prefix.weight", "prefix.bias", "frozen_hash"}
-
-
-@pytest.mark.slow
-def test_distilgpt2_takes_gradient_steps_and_leaves_a_small_checkpoint():
-    try:
-        marl.Pretrained("distilbert/distilgpt2")
-    except marl.UserError as error:
-        if "could not be downloaded" not in str(error):
-            raise
-        pytest.skip("distilgpt2 cannot be had")
-    run = language_model.main(num_envs=8, frames=32, **QUIET, **{"eval.episodes": 8})
-    assert run.metrics[0]["update/grad_norm_actor"] > 0 and Path(run, "checkpoints/last.pt").stat().st_size < 2**20
+def test_a_text_game_of_under_fifty_lines_trains_three_language_models(brief, language_model):
+    assert len(Path(twenty_questions.__file__).read_text().splitlines()) < 50
+    keys = {"model": "lm", "model.name": language_model, "algo.steps": 5, "num_envs": 16, "frames": 80}
+    run = brief(twenty_questions.TwentyQuestions, "grpo", **keys)
+    assert run.metrics[0]["update/grad_norm_actor"] > 0 and run.summary["eval"]["length"] == 5
 
 
 def test_the_transformer_speaker_and_listener_learn_the_default_game():

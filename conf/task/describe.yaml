@@ -1,0 +1,1 @@
+_target_: marl.games.describe.Describe
