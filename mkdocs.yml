@@ -66,6 +66,7 @@ nav:
           - own-algorithms.md
           - communication.md
           - teams.md
+          - language-models.md
           - callbacks.md
           - partners.md
       - Studies:
