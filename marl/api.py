@@ -33,11 +33,11 @@ from marl.language.interventions import Intervention
 from marl.launch import launch
 from marl.nets.modules import verify_modules
 from marl.nets.policy import Policy
-from marl.notices import log
 from marl.partners.policies import borrow, describe_start, policy_of, take_statistics, warm_start
 from marl.partners.seating import WithoutPartners
 from marl.randomness import Random
 from marl.runs.folder import Run
+from marl.runtime.notices import log
 from marl.settings import Count, checked
 from marl.specs.contract import Contract
 

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from marl.errors import UserError, unknown
-from marl.holdings import Holdings
+from marl.runtime.holdings import Holdings
 from marl.settings import Rebuildable
 
 _HOLDINGS = "_holdings"

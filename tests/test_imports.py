@@ -23,8 +23,8 @@ LAYERS = [
     {"nets", "games"},
     {"envs", "data"},
     {"specs", "language", "compile", "kernels", "callback"},
-    {"randomness", "ranks", "settings", "notices", "stopping", "stopwatch", "plain_data", "holdings"},
-    {"errors", "splitmix", "cache", "version", "precision", "handover", "shipped"},
+    {"randomness", "settings", "runtime"},
+    {"errors", "splitmix", "version", "shipped"},
 ]
 AS_A_USER = {("starter", "game"), ("starter", "network")}
 AS_A_USER |= {("methods", path.stem) for path in (ROOT / "marl/methods").glob("*.py")}

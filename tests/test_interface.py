@@ -5,6 +5,7 @@ After adding to the interface, add its lines: python -m tests.test_interface > t
 
 import argparse
 import inspect
+import re
 from pathlib import Path
 
 import marl
@@ -15,19 +16,15 @@ from marl.config.schema import RunConfig
 from marl.runs.locating import locate
 
 PINNED = Path(__file__).with_name("interface.txt")
-INTERNAL = {
-    *("divide", "for_stack", "lr_scale", "per_seed", "stackable", "style", "unused", "workload", "make_policy"),
-    *("compile", "fetch", "needs_actions", "remember", "sequences", "update_normaliser", "explore"),
-    *("keeps_next", "without_next", "needs_all_groups", "schedulable", "auxiliary_losses", "temperature_at", "repeats"),
-    *("critics_with_memory", "with_targets", "stacked_targets", "components", "encode", "encode_next", "deviation"),
-    *("weights", "mix", "texts", "vocabulary", "files"),
-    *("native", "round_length", "unroll", "idle_keys", "needs"),
-    *("cpu_only", "evaluation_envs", "imports", "make", "simulation", "warning"),
-    *("padded", "deal", "layout", "own_reward", "score", "picture", "from_seeds", "seeds", "keys", "rows", "catch_up"),
-    *("ignores_scale", "source_keys", "split_keys", "file_keys", "outdated_keys", "describe_split", "unsplit_by"),
-    *("preparation", "seen_test_rows", "training_digests", "use_encoders_of", "has_default_split", "play_as_test"),
-}
-"""Members of exported classes that the manual does not offer."""
+ROOT = Path(__file__).parent.parent
+_PAGES = "\n".join(page.read_text(encoding="utf-8") for page in sorted(ROOT.glob("docs/*.md")))
+_CODE = re.findall(r"(?s)```.*?```|`[^`]+`", _PAGES)
+_CODE += [
+    path.read_text() for folder in ("marl/methods", "experiments/examples") for path in ROOT.glob(f"{folder}/*.py")
+]
+SHOWN = set(re.findall(r"\w+", "\n".join(_CODE)))
+"""The words in the manual's code and in the files that it offers for copying. No other member of a class is public."""
+EXPORTED = [getattr(module, name) for module in (marl, marl.parts) for name in module.__all__]
 NOT_BUILT_BY_USERS = ("UserError", "ActorView", "Outputs", "Training", "Callback")
 ATTRIBUTES = {
     "Run": "dir",
@@ -60,13 +57,12 @@ def python(module):
         else:
             yield from (f"python {name}.{key}" for key in ATTRIBUTES.get(short, "").split())
             yield from [f"python {name}"] if short in NOT_BUILT_BY_USERS else parameters(name, value)
-            for base in (base for base in value.__mro__ if base.__module__.startswith("marl.")):
+            public = [base for base in value.__mro__[1:] if base in EXPORTED]
+            yield from (f"python {name} is a {base.__name__}" for base in public)
+            pinned_there = {kind for base in public for kind in base.__mro__}
+            for base in (x for x in value.__mro__ if x.__module__.startswith("marl.") and x not in pinned_there):
                 for key, member in vars(base).items():
-                    if (
-                        not key.startswith("_")
-                        and (key not in INTERNAL or short in ("ActorView", "Callback"))
-                        and key != "requires_grad_"
-                    ):
+                    if key in SHOWN and not key.startswith("_") and key != "requires_grad_":
                         method = inspect.isfunction(member)
                         yield from parameters(f"{name}.{key}", member) if method else [f"python {name}.{key}"]
 

@@ -25,10 +25,8 @@ MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "disti
 KL_WEIGHTS = (0.0, 0.1, 1.0)
 DRIFT = {
     "model": "lm",
-    "groups.speaker.model.name": MODELS["smollm2"],
-    "groups.listener.model.name": MODELS["distilgpt2"],
-    "groups.speaker.algo.lr": 3e-3,
-    "frames": 2_304,
+    "model.name": MODELS["distilgpt2"],
+    "task.n_candidates": 8,
 }
 ROUNDS = {
     "groups.speaker.model": "lm",

@@ -22,8 +22,8 @@ from marl.envs.symmetry import SymmetricGame
 from marl.envs.tasks import Task
 from marl.envs.time_limit import TimeLimit
 from marl.errors import UserError
-from marl.plain_data import NotRestored
 from marl.randomness import global_seed
+from marl.runtime.plain_data import NotRestored
 from marl.specs.spaces import Data, dotted
 
 STEPS = 8

@@ -1,19 +1,19 @@
 """The `marl` command. This module imports no torch, so that `--help` answers at once."""
 
+import contextlib
 import gc
 import importlib
 import importlib.util
 import os
 import re
 import sys
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from marl.cli.arguments import command_names, parser
 from marl.cli.wandb_agent import train_arguments
 from marl.errors import UserError
-from marl.notices import optional_output
+from marl.runtime.notices import optional_output
 
 MODULES = {name: name for name in ("train", "language", "devices", "record", "dashboard", "report", "export")}
 MODULES |= {"explain": "record", "list": "listing"}
@@ -25,12 +25,13 @@ def require_unix() -> None:
         raise UserError("marl runs on Linux and macOS. On Windows, install and run it in WSL: `wsl --install`.")
 
 
-def import_quickly(name: str, own_process: bool = False) -> ModuleType:
-    """Import with the garbage collector paused. It would take over a third of the time of importing torch."""
+@contextlib.contextmanager
+def collector_paused(own_process: bool = False) -> Iterator[None]:
+    """Pause the garbage collector, which would take over a third of the time of importing torch."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return importlib.import_module(name)
+        yield
     finally:
         if own_process:  # Then later collections need not look at any of it again.
             gc.freeze()
@@ -48,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, arguments = ("train", train_arguments(words[1:])) if words[:1] == ["train"] else _parse(words)
     try:
         require_unix()
-        module = import_quickly(f"marl.cli.{MODULES.get(command, 'commands')}", own_process=argv is None)
+        with collector_paused(own_process=argv is None):
+            module = importlib.import_module(f"marl.cli.{MODULES.get(command, 'commands')}")
         return int(getattr(module, f"run_{command}")(arguments) or 0)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -17,10 +17,10 @@ from marl.errors import UserError, unknown
 from marl.evaluation.crossplay import means_in_words
 from marl.evaluation.trained import eval_device, load_policy
 from marl.launch import launch
-from marl.notices import log
 from marl.runs.console import format_scores
 from marl.runs.folder import RunFolder
 from marl.runs.kept import split_checkpoint
+from marl.runtime.notices import log
 from marl.starter import write_starter
 
 

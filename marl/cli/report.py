@@ -7,10 +7,10 @@ from pathlib import Path
 
 from marl.cli.language import aligned
 from marl.data.cells import printable
-from marl.notices import log
 from marl.report import tables
 from marl.report.out_folder import PAGE
 from marl.report.page import write_report
+from marl.runtime.notices import log
 
 
 def run_report(arguments: Namespace) -> None:

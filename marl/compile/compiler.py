@@ -17,10 +17,10 @@ from marl.compile.target import Target
 from marl.compile.tracing import Function, Trace
 from marl.compile.verifying import ONE_CALL, Trial
 from marl.errors import CannotCompile, Miscompiled
-from marl.notices import log
-from marl.precision import PRECISION
 from marl.randomness import global_seed
-from marl.stopwatch import Stopwatch
+from marl.runtime.notices import log
+from marl.runtime.precision import PRECISION
+from marl.runtime.stopwatch import Stopwatch
 
 
 class Compiler:

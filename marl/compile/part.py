@@ -17,7 +17,7 @@ from marl.compile.target import Target
 from marl.compile.tracing import Function, Trace, trace
 from marl.compile.verifying import Trial, undone, verify, verify_same
 from marl.errors import Miscompiled, is_device_error
-from marl.precision import PRECISION, products_in
+from marl.runtime.precision import PRECISION, products_in
 
 if TYPE_CHECKING:
     from marl.compile.compiler import Compiler

@@ -11,8 +11,8 @@ from marl.compile.errors import NotCompiled
 from marl.compile.heap import release_freed_memory
 from marl.compile.rounding import OtherRounding
 from marl.compile.tracing import Function
-from marl.handover import ON_HANDOVER
 from marl.randomness import torch_draws_undone
+from marl.runtime.handover import ON_HANDOVER
 
 TOLERANCE, TF32_TOLERANCE = 1e-4, 1e-2
 ROUNDINGS = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4)

@@ -17,7 +17,7 @@ from marl.config.interpolation import resolved
 from marl.config.names import resolve_names
 from marl.config.overrides import NAMES_A_CLASS, NAMES_A_PART, split_override
 from marl.errors import UserError
-from marl.notices import log
+from marl.runtime.notices import log
 
 _PRESET_KEYS = ("algo", "task.encoder", "task.distractors", "task.fine_tune")
 _IS_A_PATH = re.compile(r"run_dir|task\.path|init_from|groups\.[^.]+\.(policy|init_from)")

@@ -30,9 +30,9 @@ from marl.envs.tasks import Factory, Task, source_of, whole_blocks
 from marl.envs.wrappers import Population, WithChannel, Wrapper
 from marl.errors import UserError
 from marl.nets.models import MLP, ModelConfig
-from marl.notices import log
 from marl.runs import locating
 from marl.runs.loggers import Local
+from marl.runtime.notices import log
 from marl.settings import BadSetting, Count, Natural, Settings, Unchecked, checked, nameable, shown
 
 MAX_STACK = 1024

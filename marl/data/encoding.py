@@ -19,7 +19,7 @@ from marl.data.preparation import Preparation
 from marl.data.pretrained import PADDING, VERSION, Pretrained
 from marl.data.storage import allocate
 from marl.errors import UserError
-from marl.notices import log
+from marl.runtime.notices import log
 
 BATCH = 16
 SHARD = 512

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from marl.cache import cache_folder
 from marl.data.storage import writing_to
-from marl.notices import log
+from marl.runtime.cache import cache_folder
+from marl.runtime.notices import log
 
 KEY_SIZE = 16
 

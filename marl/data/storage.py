@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from marl.cache import cache_folder
 from marl.errors import UserError
+from marl.runtime.cache import cache_folder
 
 MAX_IN_MEMORY = 2**25
 """In bytes."""

@@ -9,7 +9,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from marl import stopping
 from marl.envs.game import Split
 from marl.envs.game_env import GameEnv
 from marl.envs.guard import GuardMode
@@ -20,8 +19,9 @@ from marl.evaluation.steppers import EnvStepper, GameStepper
 from marl.evaluation.transcript import Transcript
 from marl.language.interventions import Intervention
 from marl.nets.policy import Policy
-from marl.precision import products_in
 from marl.randomness import Random, global_seed
+from marl.runtime import stopping
+from marl.runtime.precision import products_in
 from marl.settings import MAX_STEPS
 from marl.specs.spaces import dotted
 

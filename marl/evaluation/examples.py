@@ -16,10 +16,10 @@ from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, written
 from marl.evaluation.video import Video, deeds, team_reward
 from marl.language.arrays import Messages
 from marl.language.lexicon import Lexicon
-from marl.notices import log
 from marl.randomness import Random
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Examples
+from marl.runtime.notices import log
 
 MAX_EPISODES = 1_000
 MAX_ENTRIES = 1_000

@@ -20,8 +20,8 @@ from marl.games.picking import Picking
 from marl.nets.actor import Actor
 from marl.nets.pointer import repeated_instances
 from marl.nets.policy import Policy
-from marl.notices import log
 from marl.randomness import Random, global_seed
+from marl.runtime.notices import log
 from marl.settings import checked
 from marl.specs.contract import Action
 from marl.specs.picks import picks

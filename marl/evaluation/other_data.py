@@ -18,8 +18,8 @@ from marl.data.seen import Rows, seen_digests
 from marl.envs.tasks import Task, source_of
 from marl.errors import UserError
 from marl.games.on_data import OnData, without_language
-from marl.notices import log
 from marl.runs.migrations.readings import earlier_games
+from marl.runtime.notices import log
 
 
 def require_same_data(task: Task, saved: Mapping[str, Any] | None) -> None:

@@ -22,8 +22,8 @@ from marl.evaluation.conditions import adapted
 from marl.evaluation.other_data import TrainingData
 from marl.evaluation.task_keys import task_class
 from marl.nets.policy import Policy
-from marl.precision import products_in
 from marl.randomness import Random
+from marl.runtime.precision import products_in
 from marl.settings import checked, shown
 from marl.specs.contract import Contract, Group
 from marl.specs.spaces import EOS, Data, Space, sent

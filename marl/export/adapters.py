@@ -10,8 +10,8 @@ from marl.evaluation.transcript import agent_name
 from marl.export.folder import require_free, write_files
 from marl.nets.policy import Policy
 from marl.nets.text_actor import TextActor
-from marl.notices import log
 from marl.runs.migrations import FORMAT_VERSION
+from marl.runtime.notices import log
 
 
 def export_adapters(policy: Policy, folder: Path, checkpoint: str) -> dict[str, dict[str, Any]]:

@@ -26,9 +26,9 @@ from marl.export.unity import UnitySignature
 from marl.export.verification import Comparison, rows_of
 from marl.nets.policy import Policy
 from marl.nets.sending import team_messages
-from marl.notices import log
 from marl.randomness import Random
 from marl.runs.migrations import FORMAT_VERSION
+from marl.runtime.notices import log
 from marl.specs.spaces import Key
 
 EPISODES = 100

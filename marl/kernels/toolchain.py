@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from marl.cache import built_once
+from marl.runtime.cache import built_once
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-fno-math-errno", "-fno-trapping-math"]

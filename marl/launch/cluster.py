@@ -16,10 +16,10 @@ from marl.devices.choice import require_gpu
 from marl.errors import UserError
 from marl.evaluation.other_data import require_same_data
 from marl.launch.unfinished import RESUME_KEYS, ranks_of, resume_command
-from marl.ranks import Ranks, under_torchrun
 from marl.runs import locating, locks
 from marl.runs.folder import RunFolder, package_versions
 from marl.runs.sources import Sources
+from marl.runtime.ranks import Ranks, under_torchrun
 from marl.specs.spaces import dotted, unnest
 
 _PLACES = ("run_dir", "import_path")

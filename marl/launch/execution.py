@@ -22,7 +22,7 @@ from marl.kernels import toolchain
 from marl.kernels.toolchain import missing_compiler
 from marl.launch.stepping_down import fault_marker
 from marl.nets.models import GRU, TeamModel
-from marl.precision import Precision
+from marl.runtime.precision import Precision
 from marl.training.execution import Execution
 
 STEPS_THAT_PAY = 1_000

@@ -26,7 +26,7 @@ from marl.nets.encoders import MAX_ONE_HOT_INTEGER, copies_of
 from marl.nets.models import ModelConfig
 from marl.nets.text_model import TextModel
 from marl.randomness import Random
-from marl.ranks import Ranks
+from marl.runtime.ranks import Ranks
 from marl.settings import parameters_of
 from marl.specs.blocks import candidates_of
 from marl.specs.contract import Contract, Group

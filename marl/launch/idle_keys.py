@@ -24,8 +24,8 @@ from marl.nets.encoders import BaseEncoder
 from marl.nets.model_keys import keys_used_by
 from marl.nets.models import ModelConfig
 from marl.nets.policy import Policy
-from marl.notices import log
 from marl.partners.learners import ACTOR_KEYS
+from marl.runtime.notices import log
 from marl.training.live_keys import LiveKeys
 
 Teams = Sequence[tuple[Learner, Sequence[str]]]

@@ -28,9 +28,7 @@ from marl.launch.unfinished import (
     stacks_to_resume,
 )
 from marl.nets.stacking import join_states
-from marl.notices import log
 from marl.partners.policies import borrow, describe_start
-from marl.ranks import Ranks, under_torchrun
 from marl.runs import locks, wandb_sweep
 from marl.runs.borrowed import kept_actors
 from marl.runs.folder import BORROWED, Run, RunFolder
@@ -39,6 +37,8 @@ from marl.runs.provenance import changes_for_resuming
 from marl.runs.records import BOOKKEEPING, Records
 from marl.runs.sources import sources_of, write_sources
 from marl.runs.trust import trusted_config, vouch
+from marl.runtime.notices import log
+from marl.runtime.ranks import Ranks, under_torchrun
 from marl.settings import checked
 from marl.specs.contract import Contract
 from marl.training.batch_checks import Diverged

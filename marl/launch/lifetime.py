@@ -13,9 +13,9 @@ from marl.devices.choice import made_current
 from marl.envs.game_env import GameEnv
 from marl.launch.footprint import open_if_it_fits, require_room_for_encoders
 from marl.launch.idle_keys import note_idle_keys
-from marl.notices import optional_output
-from marl.ranks import ALONE, Ranks
 from marl.runs.borrowed import Borrowed
+from marl.runtime.notices import optional_output
+from marl.runtime.ranks import ALONE, Ranks
 from marl.specs.contract import Contract
 from marl.training.execution import Execution
 from marl.training.loop import Trainer

@@ -22,15 +22,15 @@ from typing import Any
 import cloudpickle
 import torch
 
-from marl import stopping
 from marl.config.schema import RunConfig
 from marl.envs.tasks import open_env
 from marl.errors import UserError
 from marl.launch import sharing
 from marl.launch.unfinished import resume_command
-from marl.notices import log, optional_output
 from marl.runs import locating
 from marl.runs.folder import RunFolder
+from marl.runtime import stopping
+from marl.runtime.notices import log, optional_output
 
 Train = Callable[[Path], Any]
 _CHILD = (

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from marl import stopping
 from marl.data.cells import printable
 from marl.envs.adapters.workers import WorkerFailed
 from marl.errors import CannotCompile, UserError
@@ -17,12 +16,13 @@ from marl.evaluation.examples import examples_of
 from marl.evaluation.trained import Scores, load_policy, play
 from marl.launch.stepping_down import note_failure
 from marl.launch.unfinished import resume_command
-from marl.notices import log
-from marl.ranks import RankLost
 from marl.runs.console import Progress, format_scores, format_seconds
 from marl.runs.folder import CannotWrite, RunFolder, package_versions
 from marl.runs.provenance import require_unchanged_files
 from marl.runs.records import Records
+from marl.runtime import stopping
+from marl.runtime.notices import log
+from marl.runtime.ranks import RankLost
 from marl.training.batch_checks import Diverged
 from marl.training.loop import Trainer
 from marl.training.selection import LAST, picks_last

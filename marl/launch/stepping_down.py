@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from marl.cache import cache_folder
 from marl.config.schema import RunConfig
 from marl.errors import Miscompiled, is_device_error
-from marl.notices import log
 from marl.runs.folder import RunFolder
+from marl.runtime.cache import cache_folder
+from marl.runtime.notices import log
 from marl.training.execution import Execution
 from marl.version import __version__
 

@@ -12,7 +12,7 @@ from marl.devices.choice import device_for
 from marl.errors import UserError
 from marl.launch.execution import choose_execution
 from marl.launch.lifetime import open_trainer
-from marl.notices import log
+from marl.runtime.notices import log
 
 PARTS = ("env", "policy", "update")
 

@@ -13,11 +13,11 @@ from marl.config.schema import RunConfig, describe_task
 from marl.errors import UserError
 from marl.evaluation.other_data import require_same_data
 from marl.nets.stacking import PER_SEED
-from marl.notices import log
-from marl.ranks import ALONE, Ranks
 from marl.runs.folder import RunFolder
 from marl.runs.locating import is_importable, targets_in
 from marl.runs.trust import outside_code
+from marl.runtime.notices import log
+from marl.runtime.ranks import ALONE, Ranks
 from marl.specs.spaces import Key, dotted, unnest
 
 RESUME_KEYS = ("frames", "device", "progress", "compile")

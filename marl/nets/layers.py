@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from marl.kernels.recurrence import recur
 from marl.nets.stacking import MLP, Linear
-from marl.precision import in_bf16
 from marl.randomness import Random
-from marl.ranks import ALONE
+from marl.runtime.precision import in_bf16
+from marl.runtime.ranks import ALONE
 
 
 class RNNCell(nn.Module):

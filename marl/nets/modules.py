@@ -15,9 +15,9 @@ from marl.errors import UserError
 from marl.nets.plain_rnns import use_plain_rnns
 from marl.nets.pretrained_parts import differs_in_training, eval_frozen_parts, fingerprint, lr_factors
 from marl.nets.stacking import Linear, MemberLayer, Stacker, tensors_of
-from marl.notices import log
-from marl.precision import in_bf16
 from marl.randomness import Random, global_seed
+from marl.runtime.notices import log
+from marl.runtime.precision import in_bf16
 from marl.settings import parameters_of, shown
 
 LARGE = 2**20

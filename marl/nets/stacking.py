@@ -18,9 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from marl.errors import UserError
-from marl.notices import log
-from marl.precision import in_bf16
 from marl.randomness import Random
+from marl.runtime.notices import log
+from marl.runtime.precision import in_bf16
 
 PER_SEED = "per_seed"
 """In a state, the key of a list with an entry of any kind for each seed."""

@@ -10,8 +10,8 @@ import pandas as pd
 from marl.analysis.run_language import analyse_run
 from marl.errors import UserError
 from marl.evaluation.crossplay import crossplay
-from marl.notices import log
 from marl.runs.trust import Untrusted
+from marl.runtime.notices import log
 
 MAX_SEEDS = 5
 MAX_EPISODES, MIN_EPISODES = 1_000, 32

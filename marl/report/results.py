@@ -10,10 +10,10 @@ from pathlib import Path
 import pandas as pd
 
 from marl.errors import UserError
-from marl.notices import log
 from marl.report.discovery import Found, discover
 from marl.report.labels import Label, label, natural
 from marl.report.settings import RELEASE, SOURCES, Flat, matters, read_overrides
+from marl.runtime.notices import log
 
 Folder = str | os.PathLike[str]
 UNKNOWN = "unknown task"

@@ -15,7 +15,6 @@ from typing import IO, Any
 import yaml
 
 from marl.errors import UserError
-from marl.notices import log
 from marl.runs.migrations import (
     FORMAT_VERSION,
     copy_of_teacher,
@@ -24,6 +23,7 @@ from marl.runs.migrations import (
     with_added_entries,
     with_added_keys,
 )
+from marl.runtime.notices import log
 from marl.version import __version__
 
 CHECKPOINTS = ("best", "last")

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from marl.errors import UserError
-from marl.notices import log
 from marl.runs.folder import BORROWED, RunFolder
+from marl.runtime.notices import log
 
 EARLIER = "earlier"
 """The folder below `checkpoints` for those that a run no longer keeps, since it was resumed for longer."""

@@ -16,7 +16,6 @@ from typing import Any
 
 from marl.envs.adapters.interpreters import RUN_COPY
 from marl.errors import UserError
-from marl.notices import log
 from marl.runs.folder import Run
 from marl.runs.imported import is_stale
 from marl.runs.locating import add_import_path, targets_in
@@ -30,6 +29,7 @@ from marl.runs.sources import (
     strings_in,
 )
 from marl.runs.trust import names_of_outside_code
+from marl.runtime.notices import log
 from marl.settings import checked
 from marl.specs.spaces import unnest
 

@@ -14,9 +14,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from marl.notices import log
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Examples, Logger
+from marl.runtime.notices import log
 
 PREFIX = "events.out.tfevents."
 

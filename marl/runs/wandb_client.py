@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from marl import stopping
+from marl.runtime import stopping
 
 T = TypeVar("T")
 FIRST_FOLDER = Path.cwd()

@@ -12,12 +12,12 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from marl import stopping
-from marl.notices import log
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Examples, Logger, Wandb
 from marl.runs.wandb_client import outside_sweep, session, within
 from marl.runs.wandb_config import shareable, with_parameters
+from marl.runtime import stopping
+from marl.runtime.notices import log
 
 NOT_OF_THE_GROUP = ("seed", "run_dir", "import_path", "device", "compile", "progress", "logger", "checkpoint")
 """Runs whose configs differ only in these keys are seeds of one experiment."""

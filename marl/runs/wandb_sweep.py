@@ -13,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from marl.notices import log
 from marl.runs.folder import RunFolder
 from marl.runs.loggers import Local, Wandb
 from marl.runs.wandb_client import FIRST_FOLDER
+from marl.runtime.notices import log
 
 _claimed: set[str] = set()
 

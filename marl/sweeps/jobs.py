@@ -12,12 +12,12 @@ from marl.envs.tasks import source_of
 from marl.errors import UserError
 from marl.evaluation.other_data import require_same_data
 from marl.launch import launch
-from marl.notices import log
 from marl.runs import locks
 from marl.runs.folder import RunFolder
 from marl.runs.migrations import KEPT_KEYS
 from marl.runs.sources import differing, sources_of
 from marl.runs.trust import vouch
+from marl.runtime.notices import log
 from marl.sweeps.job_identity import FREE_KEYS, flat, keys_from_start
 
 _MAY_DIFFER = ("run_dir", *FREE_KEYS, *KEPT_KEYS)

@@ -20,14 +20,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from marl import stopping
 from marl.config.schema import RunConfig
 from marl.errors import UserError
 from marl.launch import sharing
 from marl.launch.processes import describe_failure
-from marl.notices import log
-from marl.ranks import Ranks
 from marl.runs.folder import replacing
+from marl.runtime import stopping
+from marl.runtime.notices import log
+from marl.runtime.ranks import Ranks
 from marl.sweeps import jobs
 from marl.sweeps.job_identity import Identity
 from marl.sweeps.job_names import JobNames, Request, short_key

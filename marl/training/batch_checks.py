@@ -11,7 +11,7 @@ from torch import Tensor
 from marl.envs.guard import Guard
 from marl.errors import UserError
 from marl.nets.policy import Policy
-from marl.ranks import ALONE, Ranks
+from marl.runtime.ranks import ALONE, Ranks
 from marl.specs.contract import Contract
 from marl.specs.spaces import Space, dotted, unnest
 from marl.training.batch_functions import BatchFunction, Table

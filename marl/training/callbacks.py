@@ -22,9 +22,9 @@ from marl.nets.stacking import PER_SEED, join_states, split_state
 from marl.nets.text_actor import make_actor
 from marl.nets.views import ActorView, for_seed, policy_for_seed
 from marl.partners.seating import Copies, Seating
-from marl.plain_data import Opaque, decode, encode
 from marl.randomness import Random, global_seed
 from marl.runs.folder import Run
+from marl.runtime.plain_data import Opaque, decode, encode
 from marl.settings import shown
 from marl.shipped import shipped
 

@@ -17,9 +17,9 @@ from marl.envs.adapters.workers import WorkerFailed
 from marl.envs.statistics import load_statistics, statistics
 from marl.envs.time_limit import TimeLimit, truncate
 from marl.nets.policy import Policy
-from marl.notices import log
-from marl.plain_data import NotRestored, decode, encode
 from marl.randomness import Random, global_seed
+from marl.runtime.notices import log
+from marl.runtime.plain_data import NotRestored, decode, encode
 
 
 class CollectorRollout:

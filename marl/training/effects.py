@@ -7,7 +7,7 @@ from marl.config.schema import RunConfig
 from marl.errors import UserError, unknown
 from marl.nets.models import GRU, ModelConfig, TeamModel
 from marl.nets.policy import Policy
-from marl.notices import log
+from marl.runtime.notices import log
 from marl.training.live_keys import LiveKeys
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from marl.precision import Precision
+from marl.runtime.precision import Precision
 
 
 @dataclass(frozen=True)

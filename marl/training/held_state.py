@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 from marl.config.schema import bare_task
 from marl.envs.game_env import GameEnv
 from marl.errors import UserError
-from marl.holdings import Holdings, same_state
 from marl.nets.modules import Stacked
 from marl.nets.stacking import PER_SEED, tensors_of
+from marl.runtime.holdings import Holdings, same_state
 
 if TYPE_CHECKING:
     from marl.training.loop import Trainer

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from marl import splitmix
 from marl.partners.seating import WithoutPartners
-from marl.precision import for_rollouts, products_in
 from marl.randomness import Random, global_seed
+from marl.runtime.precision import for_rollouts, products_in
 from marl.training.batch_checks import FAULT, Inspector, require_finite
 from marl.training.batch_functions import Table
 from marl.training.rollout import CompiledRollout

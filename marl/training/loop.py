@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
-from marl import stopping
 from marl.config.schema import RunConfig
 from marl.envs.adapters.workers import WorkerFailed
 from marl.envs.tasks import Task, open_env, source_of
@@ -21,15 +20,16 @@ from marl.evaluation.transcript import LOGGED_FRAMES, Transcript, speakers_of
 from marl.nets.stacking import join_states, split_state
 from marl.partners.loading import with_partners
 from marl.partners.policies import borrow, frozen_in_loss, policy_of, take_statistics, warm_start
-from marl.precision import for_rollouts, products_in
 from marl.randomness import Random
-from marl.ranks import ALONE, Ranks
 from marl.runs.borrowed import Borrowed
 from marl.runs.folder import Run
 from marl.runs.kept import frames_to_keep, respace
 from marl.runs.records import Records
+from marl.runtime import stopping
+from marl.runtime.precision import for_rollouts, products_in
+from marl.runtime.ranks import ALONE, Ranks
+from marl.runtime.stopwatch import Stopwatch
 from marl.specs.contract import Contract
-from marl.stopwatch import Stopwatch
 from marl.training.batch_checks import EpisodeScores, require_finite
 from marl.training.callbacks import Callbacks, implied_callbacks
 from marl.training.execution import Execution

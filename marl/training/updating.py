@@ -14,15 +14,15 @@ from marl.algorithms.base import STEPPING, Learner
 from marl.algorithms.plain_networks import stacked_learner
 from marl.config.schema import RunConfig, bare_task
 from marl.errors import UserError
-from marl.handover import handover
 from marl.nets.critics import CriticEncoder
 from marl.nets.layers import RunningMoments
 from marl.nets.modules import verify_modules
 from marl.nets.policy import Policy
-from marl.notices import log
 from marl.partners.learners import Team, teams_of
 from marl.randomness import Random
-from marl.ranks import ALONE, Ranks
+from marl.runtime.handover import handover
+from marl.runtime.notices import log
+from marl.runtime.ranks import ALONE, Ranks
 from marl.training.batch_functions import BatchFunction, Table
 from marl.training.effects import require_effect
 from marl.training.live_keys import LiveKeys

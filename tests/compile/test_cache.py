@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from marl import cache
 from marl.kernels import toolchain
+from marl.runtime import cache
 
 SOURCE = 'extern "C" int answer() { return ANSWER; }'
 

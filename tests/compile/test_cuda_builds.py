@@ -13,7 +13,7 @@ from marl.compile.part import Part
 from marl.compile.tracing import trace
 from marl.config.compose import compose
 from marl.config.schema import RunConfig
-from marl.precision import products_in
+from marl.runtime.precision import products_in
 from marl.training.execution import Execution
 from marl.training.loop import Trainer
 

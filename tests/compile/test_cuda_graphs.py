@@ -23,7 +23,7 @@ from marl.compile.tracing import trace
 from marl.errors import Miscompiled
 from marl.games.spread import Spread
 from marl.randomness import Random
-from marl.stopwatch import Stopwatch
+from marl.runtime.stopwatch import Stopwatch
 from marl.training.execution import Execution
 from tests.compile.cases import CASES, Branching, Counting, Curriculum, Own, Scheduled
 from tests.support import probes

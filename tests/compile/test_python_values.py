@@ -13,7 +13,7 @@ from torchrl.data import Categorical, Unbounded
 
 import marl
 from marl.compile.compiler import Compiler
-from marl.stopwatch import Stopwatch
+from marl.runtime.stopwatch import Stopwatch
 from tests.support import probes
 
 CPU = torch.device("cpu")

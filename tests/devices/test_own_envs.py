@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 import marl
 from marl.envs.adapters.snapshots import restore, snapshot
 from marl.evaluation.examples import examples_of
-from marl.plain_data import NotRestored
 from marl.runs.folder import RunFolder
+from marl.runtime.plain_data import NotRestored
 from tests.support.devices import SMALL, assert_same_runs, on_both, placed
 from tests.support.probes import Constant
 

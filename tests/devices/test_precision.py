@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import marl
-from marl.precision import products_in
+from marl.runtime.precision import products_in
 from tests.support.devices import SMALL, Snapshots
 
 cudnn = torch.backends.cudnn

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import marl
-from marl.cache import cache_folder
 from marl.data import corpus, encoding, model_files
 from marl.data.pretrained import Pretrained
 from marl.games.reconstruction import Reconstruction
 from marl.games.referential import Referential
+from marl.runtime.cache import cache_folder
 from tests.support.tiny_models import SENTENCES, save_images, save_lines, save_timm
 
 

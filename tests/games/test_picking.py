@@ -63,7 +63,8 @@ def test_only_policy_gradients_take_picks():
     algos = {
         name: locate(yaml.safe_load((CONF / f"algo/{name}.yaml").read_text())["_target_"])() for name in choices("algo")
     }
-    assert [name for name, algo in algos.items() if not algo.refusal(contract)] == ["ippo", "mappo", "reinforce"]
+    accepting = [name for name, algo in algos.items() if not algo.refusal(contract)]
+    assert accepting == ["grpo", "happo", "ippo", "mappo", "mat", "reinforce"]
 
 
 def test_stored_instances_are_padded_and_split():

@@ -225,7 +225,7 @@ def test_a_request_to_stop_cuts_a_long_validation_short_and_the_run_resumes_exac
     monkeypatch.setattr("marl.evaluation.evaluator.LONG_EPISODE", 1)
     whole = brief(Hands(), frames=96, **{"eval.every": 32})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("marl.stopping.requested", lambda: True)
+        patch.setattr("marl.runtime.stopping.requested", lambda: True)
         brief(Hands(), frames=96, run_dir="cut", **{"eval.every": 32})
     assert [row["frames"] for row in marl.Run("cut").metrics] == [32]
     assert_identical_runs(whole, marl.resume("cut"))

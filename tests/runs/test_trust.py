@@ -78,7 +78,10 @@ def test_every_command_that_opens_a_run_refuses_outside_code_until_it_is_trusted
         ({"_target_": POINTING, "instances": {"_object_": "a.b"}}, "instances._object_: 'a.b'"),
         ({"_target_": POINTING, "instances": "a.draw"}, "instances: 'a.draw'"),
         ({"_target_": POINTING, "pick_mask": "a.py:mask"}, "pick_mask: 'a.py:mask'"),
-        ({"_target_": "marl.Pointing", "reward": "marl.ranks:torch.load"}, "reward: 'marl.ranks:torch.load'"),
+        (
+            {"_target_": "marl.Pointing", "reward": "marl.runtime.ranks:torch.load"},
+            "reward: 'marl.runtime.ranks:torch.load'",
+        ),
         ({"_target_": "marl.games.digits.Digits", "reward": "a"}, "reward: 'a'"),
         ({"_target_": f"{ADAPTERS}.farama.PettingZoo", "env": "theirs"}, "env: 'theirs'"),
         ({"_target_": f"{ADAPTERS}.farama.Gymnasium", "env": "theirs:Env-v0"}, "env: 'theirs:Env-v0'"),
@@ -131,7 +134,7 @@ def test_a_run_of_this_process_is_trusted_only_with_the_code_that_it_was_trained
 def test_the_resume_command_of_a_stopped_run_has_the_flag_if_it_needs_it(cli, monkeypatch, task, flag):
     Path("theirs.py").write_text(THEIRS)
     with monkeypatch.context() as patch:
-        patch.setattr("marl.stopping.requested", lambda: True)
+        patch.setattr("marl.runtime.stopping.requested", lambda: True)
         code, _, err = cli(f"train task={task} run_dir=run {SMALL}")
     assert code == 130 and err.endswith(f"with: marl resume run{flag}\n")
     assert cli(f"resume {received('run')}{flag}")[0] == 0

@@ -25,12 +25,12 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.wandb_agent import Agent
 
 import marl
-from marl import stopping
 from marl.runs.folder import RunFolder
 from marl.runs.records import Records
 from marl.runs.wandb_client import logged_in, within
 from marl.runs.wandb_config import WITHHELD, shareable
 from marl.runs.wandb_logger import group_of
+from marl.runtime import stopping
 from tests.support.stored_runs import store_as_version_1
 from tests.support.wandb_server import WandbServer
 

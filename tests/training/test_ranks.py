@@ -14,8 +14,8 @@ import torch
 import marl
 from marl.launch import cluster
 from marl.launch.unfinished import resume_command
-from marl.ranks import Ranks
 from marl.runs.folder import RunFolder
+from marl.runtime.ranks import Ranks
 from tests.support.shortcuts import assert_identical_runs
 
 SCRIPT = """

@@ -18,7 +18,7 @@ from torchrl.data import Categorical, Unbounded
 
 import marl
 from marl.algorithms.ppo import PPOLearner
-from marl.holdings import Holdings
+from marl.runtime.holdings import Holdings
 from tests.support.shortcuts import assert_identical_runs
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from marl.cache import built_once
 from marl.compile.cuda.source import Source
 from marl.compile.lowering.steps import KernelCall
 from marl.kernels.toolchain import FOLDER, BuildError
+from marl.runtime.cache import built_once
 
 Launcher = Callable[[Sequence[int]], None]
 """Takes the kernel's arguments as integers."""

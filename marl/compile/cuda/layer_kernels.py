@@ -9,9 +9,9 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from marl.cache import built_once
 from marl.compile.cuda import triton_mlp, triton_rnn
 from marl.compile.lowering.steps import KernelCall
+from marl.runtime.cache import built_once
 
 FORWARD_ROWS, BACKWARD_ROWS = 64, 32
 """In a tile. These were the fastest of five shapes on an H100."""

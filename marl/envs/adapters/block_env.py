@@ -12,7 +12,7 @@ from marl.envs.adapters.layouts import lay_out
 from marl.envs.adapters.portable.simulations import Arrays
 from marl.envs.adapters.portable.survey import Reading, Survey
 from marl.envs.adapters.workers import Holder
-from marl.notices import log
+from marl.runtime.notices import log
 from marl.specs.layout import set_specs, to_tensordict
 from marl.specs.spaces import Data, Key, nest
 

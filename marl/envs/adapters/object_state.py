@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from marl.plain_data import NotRestored, Opaque, is_plain
+from marl.runtime.plain_data import NotRestored, Opaque, is_plain
 
 CONSTANTS = (TensorSpec, torch.device, torch.dtype, torch.Size)
 _STATELESS = (*CONSTANTS, enum.Enum, ModuleType, np.dtype, os.PathLike, range, bytes, frozenset, logging.Logger)

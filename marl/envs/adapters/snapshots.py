@@ -14,11 +14,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
-from marl import plain_data
 from marl.envs.adapters.object_state import CONSTANTS, capture, put_back
 from marl.envs.adapters.portable.counters import Numbers, counters_of, numbers_of
-from marl.plain_data import OTHER_GENERATOR, NotRestored, Opaque, decode, is_plain
 from marl.randomness import global_seed
+from marl.runtime import plain_data
+from marl.runtime.plain_data import OTHER_GENERATOR, NotRestored, Opaque, decode, is_plain
 
 # What `nn.Module` and `EnvBase` keep on every instance.
 _FRAMEWORK = set(vars(torch.nn.Module())) | {

@@ -23,8 +23,8 @@ from marl.envs.adapters.workers import Holder, Worker, ask
 from marl.envs.game import Split
 from marl.envs.tasks import EnvSource
 from marl.errors import UserError
-from marl.notices import log
-from marl.plain_data import NotRestored
+from marl.runtime.notices import log
+from marl.runtime.plain_data import NotRestored
 from marl.settings import BadSetting, Steps
 
 MAX_PLAYERS = 32

@@ -103,7 +103,7 @@ def _upgraded_collector(state: Mapping[str, Any]) -> dict[str, Any]:
     import torch
 
     from marl.envs.time_limit import MIN_STEPS, TimeLimit
-    from marl.plain_data import encode
+    from marl.runtime.plain_data import encode
 
     cpu = torch.device("cpu")
     time_limit = encode(vars(TimeLimit(MIN_STEPS, watching=False)), cpu)

@@ -24,8 +24,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from marl import plain_data
 from marl.errors import UserError
+from marl.runtime import plain_data
 
 LARGE = 2**20
 """From this many bytes, a tensor or array is not compared with a copy of its first value."""
