@@ -33,8 +33,8 @@ def test_a_central_critic_sees_all_actions_and_a_local_one_its_own(cli):
 def test_every_algorithm_is_explained(algo, cli):
     code, out, err = cli(f"explain task=referential algo={algo}")
     assert code == 0, err
-    assert ("critic: none" in out) == (algo in ("dial", "gumbel", "reinforce", "vdn"))
-    assert ("action values" in out) == (algo in ("dial", "iql", "vdn", "qmix"))
+    assert ("critic: none" in out) == (algo in ("dial", "grpo", "gumbel", "pqn", "reinforce", "vdn"))
+    assert ("action values" in out) == (algo in ("dial", "iql", "pqn", "qmix", "qplex", "vdn"))
 
 
 def test_an_env_that_is_no_game_is_explained_with_its_continuous_head(cli):
