@@ -13,7 +13,7 @@ MAX_LIST = 16
 """A longer list is taken for data."""
 _NAMING_KEYS = re.compile(
     r".*\._(target|object)_|device|eval\.best|logger\.\w+|population\.(reset|frozen)|groups\.[^.]+\.same_as"
-    r"|task\.(env|scenario|channel|(listener_)?encoder)"
+    r"|task\.(env|scenario|channel|(listener_)?encoder|tokenizer)|(groups\.[^.]+\.)?model\.name"
 )
 """Keys whose text names a class, a group, a published env or a published model, unless it is a path."""
 _SECTIONS_OF_TASKS = ("task.options", "task.parameters", "task.agents")
