@@ -97,5 +97,8 @@ def test_every_algorithm_trains_every_speaker_and_listener(brief, algo, architec
         Random.from_seeds([0]).fork("policy"), policy.contract, build_section(run.config, "algo"), policy.model, {}
     )
     before = fresh.state_dict()
-    assert [name for name, p in policy.state_dict().items() if "weight" in name and torch.equal(p, before[name])] == []
+    unchanged = [name for name, p in policy.state_dict().items() if "weight" in name and torch.equal(p, before[name])]
+    # In a group of one, MAT has no earlier action and no other agent to attend to.
+    idle = ("embed_action", "coder.0.query") if algo == "mat" else ()
+    assert [name for name in unchanged if not any(part in name for part in idle)] == []
     assert marl.evaluate(policy) == run.summary["eval"]
