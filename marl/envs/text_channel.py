@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 import torch
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from torch import Tensor
 from torchrl.data import Bounded, Categorical
 
@@ -14,7 +14,7 @@ from marl.data.tokens import count_symbols, spell
 from marl.envs.channel import Channel
 from marl.envs.game import Agents
 from marl.errors import UserError
-from marl.settings import BadSetting, shown
+from marl.settings import BadSetting, nameable, shown
 from marl.specs.text import Vocabulary, to_bytes
 
 
@@ -25,7 +25,7 @@ class TextChannel(Channel):
     """The most tokens in a message."""
     words: Annotated[tuple[str, ...], Field(min_length=1)] | Literal["game"] | None = None
     """The only words that can be said. `game` stands for the game's own, which are the default without a tokenizer."""
-    tokenizer: Annotated[str, Field(min_length=1)] | None = None
+    tokenizer: Annotated[str, Field(min_length=1), AfterValidator(nameable)] | None = None
     """The model whose tokens messages are made of. By default the language model that speaks."""
     tokenizer_revision: str | None = None
     prompt_bytes: Annotated[int, Field(ge=1, le=2**17)] = 1024
@@ -45,8 +45,13 @@ class TextChannel(Channel):
             raise BadSetting(f"words should all differ and have no spaces, got {shown(list(listed))}.")
         if self.tokenizer and is_local(self.tokenizer):
             self.tokenizer = os.path.abspath(os.path.expanduser(self.tokenizer))
+        if self.tokenizer_revision and not self.tokenizer:
+            raise BadSetting("tokenizer_revision needs task.tokenizer. Set that too, or leave it out.")
         if self.tokenizer and not self.tokenizer_revision:
-            self.tokenizer_revision = find_model(self.tokenizer, chats=True).revision
+            try:
+                self.tokenizer_revision = find_model(self.tokenizer, chats=True).revision
+            except UserError as error:
+                raise BadSetting(f"tokenizer cannot be had. {error}") from None
 
     def game_words(self) -> Sequence[str]:
         """The words that suffice for this game. Without them, only a language model can speak."""

@@ -66,7 +66,7 @@ class Describe(TextChannel, Objects):
 
     def validate(self) -> None:
         for key in ("language", "channel", "encoder", "listener_path"):
-            if getattr(self, key):
+            if getattr(self, key) is not None:
                 raise BadSetting(f"{key} does not apply to this game, which is played in words. Leave it out.")
         super().validate()
         self.n_candidates = self.n_candidates or (5 if self.path else 16)

@@ -116,7 +116,7 @@ def test_help_and_info(cli, flags, texts):
     ("line", "matches"),
     [
         ("marl tr", ["train"]),
-        ("marl train algo=ma", ["algo=maddpg", "algo=mappo", "algo=masac"]),
+        ("marl train algo=ma", ["algo=maddpg", "algo=mappo", "algo=masac", "algo=mat"]),
         ("marl train seed=1 algo=maddpg algo.ta", ["algo.tau="]),
         ("marl check task=vmas task.scen", ["task.scenario="]),
         ("marl train -m seed=0,1 num_", ["num_envs="]),
@@ -150,7 +150,7 @@ def test_hydras_output_folder_working_folder_and_log(cli):
 
 
 def test_a_sweep_takes_hydras_grammar_mode_and_folder(cli):
-    axes = "algo=glob(*ppo,exclude=m*) seed=range(1,3) algo.clip=choice(0.1) hydra.sweeper.max_batch_size=1"
+    axes = "algo=glob(*ppo,exclude=*appo) seed=range(1,3) algo.clip=choice(0.1) hydra.sweeper.max_batch_size=1"
     assert (
         cli(
             f"train hydra.mode=MULTIRUN {TINY} {axes} hydra.sweep.dir=s${{model.embedding}} hydra.output_subdir=.hydra"

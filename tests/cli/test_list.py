@@ -35,7 +35,7 @@ def test_list_shows_which_combine_and_which_learn(cli):
     out = cli("list")[1]
     table = grid(out)
     assert set(table["referential"].values()) == {"yes"}
-    assert list(table["spread (continuous)"].values()).count("no") == 5
+    assert list(table["spread (continuous)"].values()).count("no") == 7
     assert (table["speaker_listener"]["dial"], table["spread"]["dial"]) == ("yes", "no")  # By its tuned channel.
     assert re.search(r"(?m)^  speaker_listener +learns: mappo.*does not learn: .*iddpg", out)
 

@@ -28,6 +28,8 @@ JOBS += [
 ]
 JOBS += ["task=switch_riddle algo=dial", "task=traffic_junction model=tarmac"]
 JOBS += [f"experiment=bench_{name}" for name in ("wide", "narrow", "words")]
+SLOW_TO_BUILD = ("task=tsp", "task=knapsack", "task=task_and_talk")
+"""These are built for one card. `shopping` and `switch_riddle` have the same kinds of kernels for both."""
 MOST_WORK = 200_000
 """Instructions of one thread in one loop: about a millisecond."""
 STATIC_SHARED, SHARED = 48 * 1024, {80: 99 * 1024, 90: 227 * 1024}
@@ -112,13 +114,13 @@ def test_kernels_are_few_and_no_thread_or_block_has_too_much(job, seeds, monkeyp
             assert max(map(kernel.work, kernel.cuts.values())) <= MOST_WORK, name
             assert source.shared_bytes <= STATIC_SHARED and 8 * (4 + len(source.buffers)) <= 4096, name
     if seeds == 1:
-        build(parts.values())
+        build(parts.values(), (90,) if job.split()[0] in SLOW_TO_BUILD else (80, 90))
 
 
-def build(programs):
+def build(programs, capabilities):
     pytest.importorskip("cuda.bindings")
     texts = [source.text for program in programs for source in program.sources.values()]
-    for capability in (80, 90):
+    for capability in capabilities:
         assert all(cubin.startswith(b"\x7fELF") for cubin, _ in driver.cubins(texts, f"sm_{capability}"))
         for program in programs:
             program._link()

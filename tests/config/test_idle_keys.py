@@ -106,7 +106,7 @@ OTHER = {"critic_lr": 0.5, "max_grad_norm": 1e-4, "anneal_frames": 8, "optimiser
 OTHER |= {"clip": 1e-4, "minibatches": 2, "warmup_frames": 32, "buffer_size": 16, "burn_in": 2, "exploration": 0.9}
 OTHER |= {"positive_signalling": 1.0, "positive_listening": 1.0, "final_temperature": 0.1, "sequence_length": 2}
 OTHER |= {"hidden": (5,), "critic_hidden": (5,), "speaker": "gru", "listener": "gru", "exploration_frames": 1}
-CLASSES = ("encoder", "network", "critic")
+CLASSES = ("encoder", "body", "network", "critic")
 CONSENTS = ("unequal_rewards", "ignore_reward", "truncate_episodes")
 """These only lift a refusal."""
 GAMES = {

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import marl
 from marl import TeamModel, UserError
 from marl.config import CONF
 from marl.config.schema import _KINDS, _SECTIONS, RunConfig
@@ -28,6 +29,7 @@ BASE = {
 }
 QUICK = {"updates": 1, "epochs": 1, "minibatches": 1, "warmup_frames": 0, "batch_size": 4, "steps": 2}
 REQUIRED = {
+    "grpo": {"samples": 2},
     "gymnasium": {"env": "CartPole-v1"},
     "pettingzoo": {"env": "mpe2.simple_v3"},
     "pointing": {
@@ -68,7 +70,7 @@ LEGAL = {
 """The exceptions to `WRONG`."""
 
 
-def keys():
+def keys(language_model):
     """Each key, with a config that has it. One that several classes inherit unchanged is tried once."""
     found = {name: (name, BASE, hint) for name, hint in typing.get_type_hints(RunConfig).items()}
     found["import_path"] = ("import_path", BASE, list)
@@ -82,6 +84,9 @@ def keys():
             config = BASE | {group: {"_target_": target} | own | REQUIRED.get(path.stem, {})}
             if group == "algo":
                 config["task"] = {"_target_": "marl.games.referential.Referential"}
+            elif issubclass(kind, marl.TextModel):
+                config["model"]["name"] = language_model
+                config["task"] = {"_target_": "marl.games.describe.Describe", "n_candidates": 2}
             elif issubclass(kind, TeamModel):
                 config["task"] = {"_target_": "marl.games.spread.Spread", "max_steps": 2}
             elif group == "task":  # It takes any task, and needs no episode to end within a rollout.
@@ -128,16 +133,18 @@ def outcome(config, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("section", ["task", "algo", "others"])
-def test_a_wrong_value_of_any_key_gets_a_short_message_that_names_it_before_any_work(section, monkeypatch):
+def test_a_wrong_value_of_any_key_gets_a_short_message_that_names_it_before_any_work(
+    section, monkeypatch, language_model
+):
     monkeypatch.setattr("marl.evaluation.evaluator.MAX_EPISODE_STEPS", 2_000)
     faults, tried = [], set()
-    for key, base, hint in keys():
+    for key, base, hint in keys(language_model):
         *parents, name = key.split(".")
         if section != (parents[0] if parents in (["task"], ["algo"]) else "others"):
             continue
         tried.add(key)
         for kind, value in (DOUBTFUL | WRONG).items():
-            if kind in LEGAL.get(key, ()) or (hint is bool and kind in ("true", "zero")):
+            if kind in LEGAL.get(key, ()) or (hint in (bool, bool | None) and kind in ("true", "zero")):
                 continue
             config = copy.deepcopy(base)
             (config[parents[0]] if parents else config)[name] = value

@@ -38,7 +38,7 @@ def test_the_jobs_have_every_task_algorithm_and_model():
     }
     assert {algo for _, algo, _ in GAMES.values()} == set(choices("algo"))
     assert used("model") == set(choices("model")) - {"lm"}  # Text is read on the host.
-    assert used("model.speaker") == used("model.listener") == set(get_args(Architecture))
+    assert used("model.speaker") - {"vq_vib"} == used("model.listener") == set(get_args(Architecture))
 
 
 @on_both_for("name", JOBS, quick=("knapsack", "vmas"))
@@ -63,6 +63,10 @@ def test_a_job_trained_off_the_cpu_exports(brief, device, name):
         pytest.importorskip(package)
     config, frames = job(name)
     run = first(brief(**config | placed(device), frames=frames))
+    if name == "noise":
+        with pytest.raises(marl.UserError, match="cannot be exported"):
+            marl.export_policy(run, "out")
+        return
     exported = marl.export_policy(run, "out")
     assert list(exported) == [group.name for group in marl.load(run).contract.groups]
     assert all(about["verified"]["decisions"] >= 4 for about in exported.values())

@@ -35,7 +35,7 @@ CASES = [
         (f"{name.lower()}.{name}", {"task": "tag"} | STACK | keys, {"algo": name.lower()}, lambda x: {"algo": x})
         for name, keys in (
             ("HAPPO", EPOCH),
-            ("MAT", EPOCH),
+            ("MAT", EPOCH | {"algo.lr": 1e-3}),
             ("PQN", EPOCH | TEAM_VALUE),
             ("QPLEX", REPLAY | TEAM_VALUE),
         )
