@@ -33,7 +33,7 @@ class IQL(QLearning, OffPolicy):
     """Each agent learns its own action values from its own reward."""
 
     independent: ClassVar[bool] = True
-    schedulable = (*OffPolicy.schedulable, "exploration", "gamma")
+    schedulable = (*OffPolicy.schedulable, "exploration")
     idle_keys = QLearning.idle_keys
 
     def refusal(self, contract: Contract) -> str | None:

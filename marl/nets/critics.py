@@ -102,8 +102,9 @@ class Critic(nn.Module):
             elif actions is not None:
                 actions = {key: x.unsqueeze(0) for key, x in actions.items()}
             return self(batch.unsqueeze(0), actions, at_next).squeeze(0)
+        encoded = self.encode_next(batch) if at_next else self.encode(batch)
         if actions is None:
-            return self.value(self.encode_next(batch) if at_next else self.encode(batch))
+            return self.value(encoded)
         steps, features = batch["next"] if at_next else batch, {}
         for group in self._everyone:
             active = steps[group.name, "active"]
@@ -111,7 +112,7 @@ class Critic(nn.Module):
                 features[group.name] = torch.zeros(*active.shape, action_size(group), device=active.device)
             else:
                 features[group.name] = action_features(group, actions, active)
-        return self.value(self.encode_next(batch) if at_next else self.encode(batch), features)
+        return self.value(encoded, features)
 
     def value(self, encoded: Sequence[Any], actions: Actions | None = None) -> Tensor:
         """Value what `encode` or `encode_next` gave."""
