@@ -11,7 +11,7 @@ from marl.algorithms.batches import by_agent, log_probs, masked_mean, standardis
 from marl.algorithms.off_policy import OffPolicy, OffPolicyLearner, target_of
 from marl.algorithms.on_policy import OnPolicy, OnPolicyLearner
 from marl.algorithms.ppo import PPOLearner
-from marl.algorithms.returns import advantages, lambda_returns
+from marl.algorithms.returns import advantages, lambda_returns, returns_to_go
 from marl.algorithms.tokens import Tokens
 from marl.nets.critics import Critic
 from marl.nets.mixers import MonotonicMixer
@@ -35,6 +35,7 @@ __all__ = [
     "log_probs",
     "masked_mean",
     "require_team_rewards",
+    "returns_to_go",
     "standardise",
     "target_of",
 ]

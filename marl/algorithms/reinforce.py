@@ -15,6 +15,7 @@ from torchrl.objectives import LossModule
 
 from marl.algorithms.base import NEEDS_LATER_STEPS, Learner, PolicyGradient, Problem
 from marl.algorithms.batches import agent_mean, at, follows_on, of_learners, restored, turns_of
+from marl.algorithms.returns import returns_to_go
 from marl.errors import UserError
 from marl.nets.critics import Critic
 from marl.nets.layers import RunningMoments
@@ -194,14 +195,6 @@ class ReinforceLearner(Learner):
                 f"algo.baseline={self.algo.baseline} compares plays of the same episode, but here they differ in "
                 "length, or the game draws from something other than `rng`. Use batch, moving_average or critic."
             )
-
-
-def returns_to_go(reward: Tensor, done: Tensor, gamma: float) -> Tensor:
-    """`[stack, env, time, agent]`."""
-    returns = list(reward.unbind(2))
-    for t in reversed(range(len(returns) - 1)):
-        returns[t] = returns[t] + gamma * returns[t + 1] * ~done[:, :, t]
-    return torch.stack(returns, 2)
 
 
 def mean_of_others(returns: Tensor, known: Tensor, size: int) -> Tensor:

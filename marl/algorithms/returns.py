@@ -49,6 +49,14 @@ def lambda_returns(
     return mean_over_acting(returns, contract.team(batch, "active")) if team and contract.waits else returns
 
 
+def returns_to_go(reward: Tensor, done: Tensor, gamma: float) -> Tensor:
+    """Sum the discounted rewards `[..., time, agent]` from each step to the end of its episode, or of the batch."""
+    returns = list(reward.unbind(-2))
+    for t in reversed(range(len(returns) - 1)):
+        returns[t] = returns[t] + gamma * returns[t + 1] * ~done[..., t, :]
+    return torch.stack(returns, -2)
+
+
 def mean_over_acting(values: Tensor, active: Tensor) -> Tensor:
     """Average `[..., agent]` over the agents who act, or over all at a step where none does, giving `[..., 1]`."""
     counted = active | ~active.any(-1, keepdim=True)

@@ -86,7 +86,7 @@ class GRPOLearner(parts.OnPolicyLearner):
         algo, targets = self.algo, {}
         for actor in self.policy.actors:
             name = actor.group.name
-            returns = returns_to_go(batch["next", name, "reward"][..., 0], batch["next", "done"], algo.gamma)
+            returns = parts.returns_to_go(batch["next", name, "reward"][..., 0], batch["next", "done"], algo.gamma)
             targets[f"advantage of {name}"] = group_advantage(returns, batch[name, "active"], algo)
             if algo.epochs * algo.minibatches > 1:
                 targets[f"old of {name}"] = parts.Tokens(self.policy, name, batch).log_prob
@@ -133,14 +133,6 @@ class GRPOLearner(parts.OnPolicyLearner):
 def is_on(weight: float | Tensor) -> bool:
     """A weight with a schedule is a tensor, and always is."""
     return isinstance(weight, Tensor) or weight != 0
-
-
-def returns_to_go(reward: Tensor, done: Tensor, gamma: float) -> Tensor:
-    """Sum the discounted rewards `[stack, env, time, agent]` from each step to the end of its episode."""
-    returns = list(reward.unbind(2))
-    for t in reversed(range(len(returns) - 1)):
-        returns[t] = returns[t] + gamma * returns[t + 1] * ~done[:, :, t]
-    return torch.stack(returns, 2)
 
 
 def group_advantage(returns: Tensor, active: Tensor, algo: GRPO) -> Tensor:

@@ -8,7 +8,7 @@ from torchrl.objectives.llm import GRPOLoss
 
 import marl
 from marl import parts
-from marl.methods.grpo import GRPO, group_advantage, returns_to_go
+from marl.methods.grpo import GRPO, group_advantage
 
 
 def test_advantages_compare_the_plays_of_one_episode_in_which_the_agent_had_that_turn():
@@ -22,7 +22,7 @@ def test_advantages_compare_the_plays_of_one_episode_in_which_the_agent_had_that
 
 def test_a_turn_gets_the_rewards_from_it_to_the_end_of_its_episode():
     reward, done = torch.tensor([1.0, 2, 4, 8]).view(1, 1, 4, 1), torch.tensor([0, 1, 0, 1]).bool().view(1, 1, 4, 1)
-    assert returns_to_go(reward, done, 0.5).flatten().tolist() == [2, 2, 8, 8]
+    assert parts.returns_to_go(reward, done, 0.5).flatten().tolist() == [2, 2, 8, 8]
 
 
 def test_the_loss_and_its_gradient_are_those_of_torchrl(talk):
